@@ -16,9 +16,12 @@ from recurro.frontends.torch.effects.footprint import (
     codes_of,
     footprint_test,
 )
+from recurro.frontends.torch.free_numbers import vector_of
 from recurro.frontends.torch.leftovers import Leftovers
-from recurro.frontends.torch.nests import flatten
-from recurro.frontends.torch.script import autocast_of
+from recurro.frontends.torch.nests import Nest, flatten
+from recurro.frontends.torch.precedents import Precedent
+from recurro.frontends.torch.rehearsal import Rehearsal
+from recurro.frontends.torch.script import Code, autocast_of
 from recurro.frontends.torch.survey import Survey
 from recurro.torch.running.boundary import Boundary
 from recurro.torch.running.programs import LayerProgram
@@ -53,10 +56,21 @@ class KnownCall:
     codes: Codes
     device: str
     leftovers: Leftovers
+    #: The input with the script's numbers, if it has any.
+    numbers: list[torch.Tensor]
     #: Each with the types of the tensors that the cell held.
     forms: dict[Hashable, Any] = field(default_factory=dict)
+    precedents: dict[Hashable, Precedent] = field(default_factory=dict)
     #: It names the calls for `run_again`, whose table must not keep the cell alive.
     token: object = field(default_factory=object)
+
+    def with_numbers(self, inputs: list[torch.Tensor], numbers: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The trace's inputs, from those that the test gives."""
+        if not numbers:
+            return inputs
+        trace = self.entry.trace
+        at = len(trace.shapes) + trace.places.index(max(trace.places))
+        return [*inputs[:at], *numbers, *inputs[at:]]
 
     def finds(self, cell: Any, given: Any, held: list[torch.Tensor]) -> bool:
         """Whether the test passes, and comes by these very tensors."""
@@ -71,6 +85,7 @@ class Repeats:
         #: The most recently used first.
         self.known: list[KnownCall] = []
         self._misses: dict[Hashable, int] = {}
+        self._numbers: tuple[Code, ...] = ()
 
     def find(self, cell: Any, given: Any, form: Hashable) -> tuple[KnownCall, list[torch.Tensor]] | None:
         """The known call that serves a call, and the inputs of its program."""
@@ -79,7 +94,26 @@ class Repeats:
             inputs = None if held is None else repeat.test(cell, given)
             if held is not None and inputs and types_of(inputs[len(inputs) - len(held) :]) == held:
                 self._prefer(repeat)
-                return repeat, inputs
+                return repeat, repeat.with_numbers(inputs, repeat.numbers)
+        return None
+
+    def find_renumbered(
+        self, cell: Any, given: Any, nest: Nest, form: Hashable
+    ) -> tuple[KnownCall, list[torch.Tensor]] | None:
+        """As `find`, for a cell with slots that has changed only in its numbers."""
+        for repeat in self.known:
+            precedent, held = repeat.precedents.get(form), repeat.forms.get(form)
+            inputs = None if precedent is None else repeat.test(cell, given, any_floats=True)
+            if (
+                precedent is None
+                or held is None
+                or not inputs
+                or types_of(inputs[len(inputs) - len(held) :]) != held
+            ):
+                continue
+            if (numbers := precedent.numbers(cell, (tuple, None, nest[2][:3]))) is not None:
+                self._hear(form, numbers)
+                return repeat, repeat.with_numbers(inputs, [vector_of(numbers, inputs[0].device)])
         return None
 
     def wants_a_look(self, form: Hashable) -> bool:
@@ -90,7 +124,7 @@ class Repeats:
         if count == 1:
             self._misses = with_item(self._misses, form, count, _MAX_FORMS)
         self._misses[form] = count
-        return (count > 1 and count.bit_count() == 1) or count % _LONGEST_WAIT == 0
+        return (count > 1 and count.bit_count() == 1) or (count > 0 and count % _LONGEST_WAIT == 0)
 
     def note(
         self,
@@ -99,11 +133,13 @@ class Repeats:
         form: Hashable,
         survey: Survey,
         entry: KeptTrace,
-        held: list[torch.Tensor],
+        chosen: Rehearsal,
     ) -> KnownCall | None:
         """Hears of a rehearsed call, and gives what is then known of those like it, if anything."""
+        self._hear(form, chosen.numbers)
         if form is None or not survey.has_seen_all:
             return None
+        held = [chosen.held[n] for n in entry.trace.places if n < len(chosen.held)]
         codes = codes_of(survey.routes)
         device = survey.rehearsals[0].step.device.type
         alike = (
@@ -122,12 +158,22 @@ class Repeats:
                 )
             except UnboundedError:
                 return None
-            repeat = KnownCall(entry, test, codes, device, survey.leftovers)
+            repeat = KnownCall(
+                entry, test, codes, device, survey.leftovers, chosen.operands[len(chosen.held) :]
+            )
             if not repeat.finds(cell, given, held):
                 return None
         repeat.forms = with_item(repeat.forms, form, types_of(held), _MAX_FORMS)
+        if (precedent := Precedent.of(survey)) is not None:
+            repeat.precedents = with_item(repeat.precedents, form, precedent, _MAX_FORMS)
         self._prefer(repeat)
         return repeat
+
+    def _hear(self, form: Hashable, numbers: tuple[Code, ...]) -> None:
+        """A close look is of no use while the numbers change, and is due as soon as they stay."""
+        if numbers != self._numbers:
+            self._numbers = numbers
+            self._misses = with_item(self._misses, form, -1, _MAX_FORMS)
 
     def _prefer(self, repeat: KnownCall) -> None:
         self.known = [repeat, *(x for x in self.known if x is not repeat)][:_MAX_REPEATS]

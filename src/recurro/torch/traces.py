@@ -1,5 +1,6 @@
 """Keeps the traces of one layer's cell, and finds the one that serves a call."""
 
+import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from recurro.bounded import with_item
 from recurro.errors import InputError
 from recurro.frontends.torch.cell import Arguments, Trace, trace_cell
 from recurro.frontends.torch.effects.routes import Interrupted
+from recurro.frontends.torch.free_numbers import bound_places
 from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, constants, count
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
@@ -22,7 +24,10 @@ from recurro.torch.running.programs import LayerProgram, program_for
 from recurro.torch.running.sources import RELEASE
 from recurro.torch.short_calls import ShortCalls
 
+LOG = logging.getLogger("recurro")
 _MAX_TRACES, _MAX_SERVED = 32, 1024
+#: So many traces may differ only in their numbers before a warning says so.
+_QUIET_TRACES = 3
 
 
 class Traces:
@@ -108,9 +113,18 @@ class Traces:
                 chosen.script
             ):
                 return entry
+        self._warn_of_numbers(chosen.exact_script, arguments)
         trace = trace_cell(chosen, is_pure, arguments, self._varying(arguments), extras)
         program = program_for(f"{trace.identity} {RELEASE}", lambda _: keyed_source(trace.source))
         return KeptTrace(trace, program, Boundary.of(trace.source, trace.input_dtypes, trace.output_dtypes))
+
+    def _warn_of_numbers(self, script: Script, arguments: Arguments) -> None:
+        known = [x.trace.script_for(arguments) for x in self.entries if x.trace.arguments == arguments]
+        if len(changes := [places for x in known if (places := bound_places(x, script))]) >= _QUIET_TRACES:
+            line = str(script.calls[changes[0][0][0]].line)
+            if line not in self.logged:
+                self.logged.add(line)
+                LOG.warning("recurro: a Recurrent compiles again for each new number at %s", line)
 
     def _accepting(self, arguments: Arguments, tensors: Sequence[torch.Tensor]) -> list[KeptTrace]:
         alike = (x for x in self.entries if x.trace.arguments[:-1] == arguments[:-1])

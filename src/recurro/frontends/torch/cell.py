@@ -14,6 +14,7 @@ import torch
 from recurro.errors import ModelError
 from recurro.frontends.torch.effects.routes import Interrupted
 from recurro.frontends.torch.effects.watcher import Effects
+from recurro.frontends.torch.free_numbers import freed, reading
 from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
@@ -51,7 +52,7 @@ class Trace:
     """It serves the calls whose tensors have the `shapes`, in which a free size but "T" is at least 2, and in
     which the cell follows `script`. That has the symbolic sizes `symbols`, where `arguments` has numbers.
 
-    The source's inputs are the call's tensors, then those at `places` among the ones that the script holds.
+    The source's inputs are the call's tensors, then those at `places` among the operands of a rehearsal.
     Its outputs are the tensors of `results`, which is (y, state), and then has the last value of each of
     the `extras`.
     """
@@ -115,9 +116,10 @@ def _trace(
     names = [f"{name}_{n}" for name, many in zip(_ARGUMENTS, counts, strict=True) for n in range(many)]
     sizes = _Sizes(recorder, arguments, free)
     given = [recorder.input(*each) for each in zip(names, sizes.shapes, arguments.dtypes, strict=True)]
+    script, held, operands = rehearsal.script, rehearsal.held, rehearsal.operands
     if free is not None:
         kinds = tuple((shape, dtype) for shape, (_, dtype) in zip(sizes.of_a_step, step.kinds, strict=False))
-        cell = step.cell if runs_again else _following(rehearsal, step.device.type)
+        cell = step.cell if runs_again else _following(rehearsal.exact_script, held, step.device.type)
         rehearsal, effects = (
             Rehearsal(step._replace(cell=cell, kinds=kinds), (), lambda: recorder),
             Effects(tentative=True),
@@ -126,14 +128,20 @@ def _trace(
             rehearsal.run(effects)
         finally:
             effects.undo()
+        script, held, operands = (
+            freed(rehearsal.script, script.free),
+            rehearsal.held,
+            [*rehearsal.held, *operands[len(held) :]],
+        )
+    traced = recorder.run(lambda: reading(script, recorder.twin(operands[-1]))) if script.free else script
     remaining = iter(given)
     x, state, static, lengths = (list(itertools.islice(remaining, many)) for many in counts)
-    cell, options = _following(rehearsal, "cpu"), (arguments.reverse, arguments.batch_first)
+    cell, options = _following(traced, held, "cpu"), (arguments.reverse, arguments.batch_first)
     loop, results = (
         CellLoop(cell, x, state, static, lengths[0] if lengths else None, *options),
         list[torch.Tensor](),
     )
-    record = functools.partial(_with_extras, rehearsal, extras) if extras else record_loop
+    record = functools.partial(_with_extras, traced, held, extras) if extras else record_loop
     nest = flatten(recorder.run(lambda: record(recorder, loop)), results)
     if not results:
         raise ModelError("the cell must return a tensor, as y_t or in its state")
@@ -145,39 +153,41 @@ def _trace(
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
     source = Source(graph, tuple(inputs), tuple(outputs))
-    places = tuple(map(list(map(id, rehearsal.held)).index, recorder.held))
-    script = rehearsal.script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
+    places = tuple(map(list(map(id, operands)).index, recorder.held))
+    scripted = script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
     dtypes = tuple(x.dtype for x in tensors), tuple(y.dtype for y in results)
-    return Trace(source, digest(source), arguments, sizes.accepted(), *script, places, nest, *dtypes, extras)
+    return Trace(
+        source, digest(source), arguments, sizes.accepted(), *scripted, places, nest, *dtypes, extras
+    )
 
 
 def _with_extras(
-    rehearsal: Rehearsal, extras: tuple[Extra, ...], recorder: Recorder, loop: CellLoop
+    script: Script, held: list[torch.Tensor], extras: tuple[Extra, ...], recorder: Recorder, loop: CellLoop
 ) -> tuple[Any, ...]:
-    """As `record_loop`, for the rehearsal's script with the extras as further states."""
+    """As `record_loop`, for a script with the extras as further states."""
 
     def cell(x: Any, states: Any, *static: Any) -> Any:
-        values, held = tensors_in((x, states[0], static)), list(rehearsal.held)
+        values, present = tensors_in((x, states[0], static)), list(held)
         for extra, tensor in zip(extras, states[1], strict=False):
             if extra.place is not None:
-                held[extra.place] = tensor
-        y, state = rehearsal.script.run(values, held, "cpu")
+                present[extra.place] = tensor
+        y, state = script.run(values, present, "cpu")
         return y, (state, [values[extra.number] for extra in extras])
 
     # A step on which no output depends shows the types of the scratch.
     frame = [recorder.placeholder(x.shape[1:], x.dtype) for x in loop.sequences]
     tried = cell(frame, (loop.state, []), *loop.static)[1][1]
     first = [
-        torch.zeros_like(x) if extra.place is None else recorder.twin(rehearsal.held[extra.place])
+        torch.zeros_like(x) if extra.place is None else recorder.twin(held[extra.place])
         for extra, x in zip(extras, tried, strict=True)
     ]
     y, (state, last) = record_loop(recorder, replace(loop, cell=cell, state=(loop.state, first)))
     return y, state, *last
 
 
-def _following(rehearsal: Rehearsal, device: str) -> Callable[..., Any]:
-    """A cell that makes the calls of the rehearsal's script, on tensors of that type of device."""
-    return lambda *arguments: rehearsal.script.run(tensors_in(arguments), rehearsal.held, device)
+def _following(script: Script, held: list[torch.Tensor], device: str) -> Callable[..., Any]:
+    """A cell that makes the calls of the script, on tensors of that type of device."""
+    return lambda *arguments: script.run(tensors_in(arguments), held, device)
 
 
 class _Sizes:

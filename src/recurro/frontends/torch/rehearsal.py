@@ -26,6 +26,7 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.applying import Passes, applied, intercepted
 from recurro.frontends.torch.effects.patches import callees_of, require_unpatched
 from recurro.frontends.torch.effects.routes import Interrupted, Watch
+from recurro.frontends.torch.free_numbers import filled, fits, numbers_at, vector_of
 from recurro.frontends.torch.functions import end_backward
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
@@ -138,6 +139,10 @@ class Rehearsal(TorchFunctionMode):
         #: Whether it has asked about any tensor's memory or its place in autograd.
         self.is_curious = False
         self.script = Script((), None)
+        #: The codes of the numbers that the step had in the script's free places.
+        self.numbers: tuple[Code, ...] = ()
+        #: By their numbers, calls as they were made, where the known ones may have free places.
+        self._made: dict[int, Key] = {}
         self.step, self._device, self._device_type, self._asks = step, step.device, step.device.type, False
         #: Stand-ins are slow to make, so those of the last run serve while the calls are the same.
         self._use = step.device, step.nest[2][1], step.parameters, torch.is_inference_mode_enabled()
@@ -249,6 +254,25 @@ class Rehearsal(TorchFunctionMode):
     @property
     def has_asked_autograd(self) -> bool:
         return self._asks
+
+    @property
+    def exact_script(self) -> Script:
+        return filled(self.script, self.numbers)
+
+    @functools.cached_property
+    def operands(self) -> list[torch.Tensor]:
+        """The held tensors, and then one with the numbers, if there are any."""
+        return [*self.held, vector_of(self.numbers, self._device)] if self.numbers else self.held
+
+    def adopt(self, script: Script) -> None:
+        """Takes a script with further free places for its own."""
+        if script is not self.script:
+            keys = [call.key for call in self.exact_script.calls]
+            self.script, self.numbers = script, numbers_at(script.free, keys)
+
+    def follows(self, other: Rehearsal) -> bool:
+        """Whether it has made the same calls, with the same numbers."""
+        return self.script is other.script and self.numbers == other.numbers
 
     def stops_gradients(self) -> bool:
         """Whether the cell itself has turned gradients off."""
@@ -371,21 +395,29 @@ class Rehearsal(TorchFunctionMode):
         """The next call, from a script that has been the same so far, or else from the recorder."""
         done = self._count
         if self._recording is None and (self._is_in_function or not in_autograd_function()):
-            if done < len(self._calls) and self._calls[done].key == key:
+            if done < len(self._calls) and fits(self._calls[done].key, key):
+                self._made[done] = key
                 return self._calls[done]
             self._spares = None
-            keys = [*(call.key for call in self._calls[:done]), key]
+            keys = [*(call.key for call in self._calls_made()), key]
             for script in self._known:
-                if [call.key for call in script.calls[: done + 1]] == keys:
-                    self._calls = script.calls
+                if len(script.calls) > done and all(map(fits, (call.key for call in script.calls), keys)):
+                    self._calls, self._made = script.calls, dict(enumerate(keys))
                     return script.calls[done]
         self._require_no_failure()
         if self._make_recorder is None:
             self._interrupt()
+        if self._recording is None:
+            self._calls, self._made = self._calls_made(), {}
         self._spares = None
         call: TorchCall = self._recorded(key, self._make_recorder)
         self._calls, self._known = [*self._calls[:done], call], ()
         return call
+
+    def _calls_made(self) -> list[TorchCall]:
+        """Those so far, with their numbers."""
+        calls = self._calls[: self._count]
+        return [x._replace(key=self._made[n]) if n in self._made else x for n, x in enumerate(calls)]
 
     # The cell may be inside a compiled function, and Dynamo skips frames only while our modes are on.
     @torch.compiler.disable
@@ -421,7 +453,7 @@ class Rehearsal(TorchFunctionMode):
             self._asks = True
             kinds = tuple((tuple(map(hint_of, shape)), dtype) for shape, dtype in self.step.kinds)
             held = tuple(((tuple(map(hint_of, x.shape)), x.dtype), x.requires_grad) for x in self.held)
-            calls = Script(tuple(self._calls[: self._count]), None).sized(None).calls
+            calls = Script(tuple(self._calls_made()), None).sized(None).calls
             inputs = tuple(zip(kinds, self.step.requires_grad, strict=True))
             is_tracked = _tracked(calls, inputs, held, self._starts_with_gradients, self._device)[number]
             if name != "requires_grad" and is_tracked:
@@ -437,6 +469,7 @@ class Rehearsal(TorchFunctionMode):
         calls = self._calls if len(self._calls) == self._count else self._calls[: self._count]
         known = (x for x in self._known if x.returned == returned and x.calls == calls)
         self.script = next(known, None) or Script(tuple(calls), returned)
+        self.numbers = numbers_at(self.script.free, self._made)
         held = set(map(id, self.held))
         values = [None if id(x) in held else x for x in self._values]
         self._values, self._numbers, self._recording, self._spares = [], {}, None, None

@@ -23,16 +23,21 @@ from recurro.frontends.torch.effects.patches import Callee, callees_of
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.nests import sequence_of, tensors_in
 from recurro.frontends.torch.recorder import active
+from recurro.frontends.torch.scalars import Scalar, call_with_scalars
 
 Code: TypeAlias = Any
 #: The shape and the dtype of a tensor.
 Kind: TypeAlias = tuple[tuple[Any, ...], torch.dtype]
+#: The number of a call, and the position or the keyword of one of its arguments.
+Place: TypeAlias = tuple[int, int | str]
 
 #: These marks come with a kind: of a real tensor that the cell holds, of a result, and of an operand whose
 #: shape the call has changed. The last comes with its number too.
 HELD, NEW, RESHAPED = "held", "new", "reshaped"
 #: In place of a function, for what `Script.numbered` gives a random call as one more operand.
 DRAW = "draw"
+#: It comes with int or float, for an argument that may be any such number.
+FREE = "free"
 _PICKLED, _SYMBOLIC = "pickled", "symbolic"
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _ATOMS = frozenset([int, bool, str, type(None), type(...), torch.dtype, torch.device])
@@ -46,6 +51,9 @@ class Key(NamedTuple):
     kwargs: tuple[tuple[str, Code], ...]
     stops: bool
     autocast: torch.dtype | None
+
+    def code_at(self, at: int | str) -> Code:
+        return self.args[at] if isinstance(at, int) else dict(self.kwargs)[at]
 
 
 class TorchCall(NamedTuple):
@@ -81,7 +89,7 @@ def decoded(code: Code, tensor: Callable[[Code], Any]) -> Any:
     if type(code) is int or code[0] in (HELD, NEW, RESHAPED):
         return tensor(code)
     kind, content = code
-    if kind in _ATOMS or kind in (object, _SYMBOLIC):
+    if kind in _ATOMS or kind in (object, _SYMBOLIC, FREE):
         return content
     if kind is float:
         return float.fromhex(content)
@@ -135,6 +143,16 @@ class Script:
     def spares(self) -> dict[Any, list[Any]]:
         """The stand-ins of rehearsals that have followed it, which later ones take in place of new ones."""
         return {}
+
+    @functools.cached_property
+    def free(self) -> list[Place]:
+        """The places that take any number. It runs only once they are filled."""
+        return [
+            (n, at)
+            for n, call in enumerate(self.calls)
+            for at, code in (*enumerate(call.key.args), *call.key.kwargs)
+            if type(code) is not int and code[0] == FREE
+        ]
 
     @functools.cached_property
     def callees(self) -> list[Callee]:
@@ -216,6 +234,8 @@ def called(key: Key, line: Line, tensor: Callable[[Code], Any], device: str) -> 
         if active.recorder is not None:
             stack.enter_context(active.recorder.at(line))
             stack.enter_context(intercepted(Passes()))  # The Python of a custom op may apply a Function.
+        if any(type(x) is Scalar for x in (*args, *kwargs.values())):
+            return call_with_scalars(key.function, args, kwargs)
         return key.function(*args, **kwargs)
 
 

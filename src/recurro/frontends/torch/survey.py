@@ -10,15 +10,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from recurro.bounded import with_item
 from recurro.errors import UnsupportedError
+from recurro.frontends.torch.effects.journal import Note
 from recurro.frontends.torch.effects.monitoring import route_through
 from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted, Tree, grown
 from recurro.frontends.torch.effects.watcher import Effects
+from recurro.frontends.torch.free_numbers import generalised
 from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.leftovers import Extra, Leftovers, Writes
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
@@ -79,6 +82,8 @@ class Survey:
         self.purities: list[bool] = []
         #: What the call must leave in the cell's objects. They hold what they did before, until it does.
         self.leftovers = Leftovers()
+        #: Then also the objects that a step writes to, without what they held.
+        self.touched: list[Note] = []
         self._writes_only_slots = False
         self._repertoire, self._is_careful = repertoire, careful
         #: How many marks a run has passed on trust before it was interrupted.
@@ -142,7 +147,7 @@ class Survey:
             if now.kept or END not in route.place or now.script not in self._repertoire.scripts_for(step):
                 return None
             self._repertoire.add(step, now.script)
-            if chosen is not None and step.kinds == chosen.step.kinds and now.script is not chosen.script:
+            if chosen is not None and step.kinds == chosen.step.kinds and not now.follows(chosen):
                 return None
             chosen, self.is_pure = now, True
             if now.is_settled:
@@ -163,9 +168,9 @@ class Survey:
             self.purities.append(is_pure)
             if chosen is None or (self.is_pure and step.kinds != self.rehearsals[-2].step.kinds):
                 chosen = now
-            elif now.script is not chosen.script or list(map(id, now.held)) != list(map(id, chosen.held)):
+            elif not now.follows(chosen) or list(map(id, now.held)) != list(map(id, chosen.held)):
                 self._require_the_same(chosen, now)
-            self.is_pure = is_pure and now.script is chosen.script
+            self.is_pure = is_pure and now.follows(chosen)
             if effect is None and now.is_settled:
                 break
             step = now.following
@@ -186,7 +191,7 @@ class Survey:
         except Exception:  # noqa: BLE001 (the loop meets the error again, if it is one there)
             raise Interrupted(effect) from None
         again = Writes(second, list(self.routes[1].journal.notes.values()))
-        if second.script is not first.script or not second.is_settled:
+        if not second.follows(first) or not second.is_settled:
             raise FirstStepDiffers(effect)
         if lasting := self._judge(second, self.routes[1])[0]:
             raise Interrupted(lasting)
@@ -204,6 +209,7 @@ class Survey:
         for rehearsal in (first, second):
             rehearsal.held = first.held
             rehearsal.kept = {n: x for n, x in rehearsal.kept.items() if n not in writes.numbers}
+        self.touched = [replace(note, before=None) for note in self.routes[0].journal.notes.values()]
         self._writes_only_slots = not others and not second.kept_tensors()
         return first
 
@@ -217,6 +223,8 @@ class Survey:
             if self.routes[-1].carrying is None:
                 raise
             raise Interrupted(self.routes[-1].carrying) from None
+        if now.script not in (known := self._repertoire.scripts_for(step)):
+            now.adopt(generalised(now.exact_script, known))
         self._repertoire.add(step, now.script)
         self._makers |= {id(x): (now, n) for n, x in now.kept_tensors().items()}
         return now
@@ -229,7 +237,7 @@ class Survey:
             """Whether they are the same result of one script, in two steps."""
             first, second = self._maker(old), self._maker(new)
             overwriting.add(id(new))
-            return bool(first and second and first[0].script is second[0].script and first[1] == second[1])
+            return bool(first and second and first[0].follows(second[0]) and first[1] == second[1])
 
         effect, writes = route.verdict(are_alike)
         is_pure = not effect and not writes and not now.kept
@@ -257,7 +265,7 @@ class Survey:
 
     def _require_the_same(self, chosen: Rehearsal, now: Rehearsal) -> None:
         if self._named(chosen)[1] != self._named(now)[1]:
-            pairs = zip(now.script.calls, chosen.script.calls, strict=False)
+            pairs = zip(now.exact_script.calls, chosen.exact_script.calls, strict=False)
             line = next((a.line for a, b in pairs if a.key != b.key), None)
             raise Interrupted("a step that differs from the one before" + (f" at {line}" if line else ""))
 
@@ -277,4 +285,4 @@ class Survey:
             return int(self._named(maker, is_earlier=True)[0][number])
 
         inputs = [name("input", [is_earlier], n) for n in range(len(rehearsal.step.kinds))]
-        return rehearsal.script.numbered(inputs, list(map(name_of_held, rehearsal.held)), name)
+        return rehearsal.exact_script.numbered(inputs, list(map(name_of_held, rehearsal.held)), name)

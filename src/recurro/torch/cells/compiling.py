@@ -60,7 +60,7 @@ class CompiledCall:
         self.boundary = entry.boundary
         self.reverse, self.batch_first, self._program = layer.reverse, layer.batch_first, entry.program
         self._places, self._chosen = entry.trace.places, survey.rehearsals.index(chosen)
-        paths, held, loose = _paths(layer), [chosen.held[n] for n in self._places], itertools.count()
+        paths, held, loose = _paths(layer), [chosen.operands[n] for n in self._places], itertools.count()
         self.sources = tuple((paths.get(id(x)) or next(loose), tuple(x.shape), x.dtype) for x in held)
         #: The paths of the parameters and buffers that are None.
         self.absent = tuple(
@@ -74,7 +74,7 @@ class CompiledCall:
         ]
         self._device = chosen.step.device.type
         self._modes = self._present_modes()
-        self._keep_loose(layer, chosen.held)
+        self._keep_loose(layer, chosen.operands)
 
     def tensors(self, layer: Any) -> list[torch.Tensor] | None:
         """Dynamo reads this, and so takes each from wherever the compiled function has it by now."""
@@ -103,7 +103,7 @@ class CompiledCall:
                         or route.place is not end
                     ):
                         return False
-                return self._keep_loose(layer, rehearsals[self._chosen].held)
+                return self._keep_loose(layer, rehearsals[self._chosen].operands)
         except (Exception, Interrupted):  # noqa: BLE001 (the call itself meets the error again)
             return False
         finally:

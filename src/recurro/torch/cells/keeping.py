@@ -46,7 +46,7 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
     forked = torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=draws)
     try:
         with own if has_saved_tensor_hooks() else contextlib.nullcontext(), forked:
-            rehearsal.script.run(values, rehearsal.held, rehearsal.step.device.type)
+            rehearsal.exact_script.run(values, rehearsal.held, rehearsal.step.device.type)
     finally:
         for n, x in _taken(rehearsal).items():
             real = values[n] if n < len(values) else torch.zeros(x.shape, dtype=x.dtype, device=x.device)

@@ -47,7 +47,10 @@ def repeated(layer: Any, given: tuple[Any, ...]) -> Any:
     for repeat in traces.repeats.known:
         if inputs := repeat.test(cell, given):
             name, boundary = _name_of(layer, repeat), repeat.entry.boundary
-            inputs, draws = boundary.inputs(inputs, with_empty_key=True), boundary.draws
+            inputs, draws = (
+                boundary.inputs(repeat.with_numbers(inputs, repeat.numbers), with_empty_key=True),
+                boundary.draws,
+            )
             if results := run_again(name, inputs, draws) or run_again(name, _distinct(inputs), draws):
                 traces.use(repeat.entry)
                 return leaving(
@@ -69,19 +72,22 @@ def serve(
         return _service_of(layer, *found)
     if is_first and form in traces.uneven:
         raise FirstStepDiffers(traces.uneven[form])
+    looks = traces.repeats.wants_a_look(form)
+    if not looks and (found := traces.repeats.find_renumbered(layer.cell, given, nest, form)) is not None:
+        return _service_of(layer, *found)
     _initialise(layer, given)
     # Under torch.export the tensors are fake, and so would be any that the cell kept.
     is_fake = isinstance(tensors[0], internals.TRACED)
     try:
         with parametrized(layer.cell):
-            survey, entry, chosen = _traced(layer, nest, tensors, is_fake, traces.repeats.wants_a_look(form))
+            survey, entry, chosen = _traced(layer, nest, tensors, is_fake, looks)
     except Interrupted as interruption:
         traces.obstacle, traces.short_calls = str(interruption), None
         if isinstance(interruption, FirstStepDiffers) and form is not None:
             traces.uneven = with_item(traces.uneven, form, str(interruption), _MAX_FORMS)
         raise
-    held = [chosen.held[n] for n in entry.trace.places]
-    if repeat := traces.repeats.note(layer.cell, given, form, survey, entry, held):
+    held = [chosen.operands[n] for n in entry.trace.places]
+    if repeat := traces.repeats.note(layer.cell, given, form, survey, entry, chosen):
         return _service_of(layer, repeat, tensors + held)
     if not is_fake and (traces.short_calls is None or traces.short_calls.key != entry.program.key):
         traces.short_calls = ShortCalls(entry.program.key, held, len(chosen.script.calls))

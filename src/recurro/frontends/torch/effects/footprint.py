@@ -58,7 +58,7 @@ _REFLECTION = frozenset(["__globals__", "__builtins__", "__subclasses__", "__clo
 _OF_COPIES = frozenset(["__deepcopy__", "__reduce_ex__"])
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 _SOURCE = """
-def test(cell, given):
+def test(cell, given, any_floats=False):
     try:
         if not ({tests}):
             return None
@@ -70,8 +70,8 @@ def test(cell, given):
 #: Code objects by their ids.
 Codes: TypeAlias = Mapping[int, types.CodeType]
 #: Takes a cell and its arguments. It gives None if anything has changed, and else the tensors among the
-#: arguments, made contiguous, and then those that the cell holds now.
-FootprintTest: TypeAlias = Callable[[Any, Any], list[torch.Tensor] | None]
+#: arguments, made contiguous, and then those that the cell holds now. With `any_floats`, floats may differ.
+FootprintTest: TypeAlias = Callable[..., list[torch.Tensor] | None]
 
 
 class UnboundedError(Exception):
@@ -193,7 +193,8 @@ class _Walk:
         if isinstance(value, torch.Tensor):
             self._tensor(at, value)
         elif _is_atom(value):
-            self._test(f"((x := {at}) is {self._pin(value)} or same(x, {self._pin(value)}))")
+            other = f" or any_floats and type(x) is {self._pin(type(value))}" * isinstance(value, float)
+            self._test(f"((x := {at}) is {self._pin(value)}{other} or same(x, {self._pin(value)}))")
             if self._is_whole and isinstance(value, str):
                 self.found.own.add(value)
         elif id(value) in self._replaced and (nest := flatten(value, []))[0] is type(value):
