@@ -26,12 +26,12 @@ class Passes:
     """The modes in which a trace runs a Function's two passes. These suit a recorder."""
 
     def wants_backward(self, arguments: Sequence[torch.Tensor]) -> bool:
-        return torch.is_grad_enabled()
+        return bool(torch.is_grad_enabled())
 
-    def forward(self) -> contextlib.AbstractContextManager[Any]:
+    def forward(self) -> Any:
         return torch.no_grad()
 
-    def backward(self) -> contextlib.AbstractContextManager[Any]:
+    def backward(self) -> Any:
         return torch.autocast("cpu", enabled=False)
 
     def lacks_backward(self, name: str, arguments: Sequence[torch.Tensor]) -> None:
@@ -63,7 +63,7 @@ def intercepted(passes: Passes) -> Iterator[None]:
     with _lock:
         _users += 1
         if _users == 1:
-            _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+            _SingleLevelFunction.apply = classmethod(_apply)
     try:
         yield
     finally:
@@ -71,7 +71,7 @@ def intercepted(passes: Passes) -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                del _SingleLevelFunction.apply
 
 
 class _Context(FunctionCtx):
@@ -79,7 +79,9 @@ class _Context(FunctionCtx):
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
-        self.to_save = self.non_differentiable = self.dirty_tensors = ()
+        self.to_save: Sequence[Any] = ()
+        self.non_differentiable: Sequence[Any] = ()
+        self.dirty_tensors: Sequence[Any] = ()
 
     @property
     def saved_tensors(self) -> tuple[torch.Tensor, ...]:
@@ -90,7 +92,7 @@ class _Context(FunctionCtx):
 
 def _apply(kind: Any, *arguments: Any, **named: Any) -> Any:
     if _thread.passes is None:
-        return super(_SingleLevelFunction, kind).apply(*arguments, **named)  # type: ignore[misc]
+        return super(_SingleLevelFunction, kind).apply(*arguments, **named)
     return applied(_thread.passes, kind, arguments, named)
 
 

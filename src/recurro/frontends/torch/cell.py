@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,16 +18,14 @@ from recurro.frontends.torch.free_numbers import freed, reading
 from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.leftovers import Extra
 from recurro.frontends.torch.nests import Nest, flatten, tensors_in
-from recurro.frontends.torch.parts import stored_shape
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.frontends.torch.script import Script
-from recurro.frontends.torch.sketch import Size, digest, dtype_of, hint_of, is_fixed
-from recurro.ir.source import Source, TensorInfo
+from recurro.frontends.torch.sketch import Size, digest, hint_of, is_fixed
+from recurro.frontends.torch.sources import Dims, declared, pinned_symbols, recorded_source
+from recurro.ir.source import Source
 
-#: A size, or the name of a free one.
-Dims: TypeAlias = tuple[int | str, ...]
 #: Pairs of the number of a tensor and one of its axes.
 Axes: TypeAlias = frozenset[tuple[int, int]]
 _ARGUMENTS = ("x", "state", "static", "lengths")
@@ -116,24 +114,11 @@ def _trace(
     names = [f"{name}_{n}" for name, many in zip(_ARGUMENTS, counts, strict=True) for n in range(many)]
     sizes = _Sizes(recorder, arguments, free)
     given = [recorder.input(*each) for each in zip(names, sizes.shapes, arguments.dtypes, strict=True)]
-    script, held, operands = rehearsal.script, rehearsal.held, rehearsal.operands
+    script, held, numbers = rehearsal.script, rehearsal.held, rehearsal.operands[len(rehearsal.held) :]
     if free is not None:
-        kinds = tuple((shape, dtype) for shape, (_, dtype) in zip(sizes.of_a_step, step.kinds, strict=False))
-        cell = step.cell if runs_again else _following(rehearsal.exact_script, held, step.device.type)
-        rehearsal, effects = (
-            Rehearsal(step._replace(cell=cell, kinds=kinds), (), lambda: recorder),
-            Effects(tentative=True),
-        )
-        try:
-            rehearsal.run(effects)
-        finally:
-            effects.undo()
-        script, held, operands = (
-            freed(rehearsal.script, script.free),
-            rehearsal.held,
-            [*rehearsal.held, *operands[len(held) :]],
-        )
-    traced = recorder.run(lambda: reading(script, recorder.twin(operands[-1]))) if script.free else script
+        rehearsal = _with_symbols(rehearsal, runs_again, sizes, recorder)
+        script, held = freed(rehearsal.script, script.free), rehearsal.held
+    traced = recorder.run(lambda: reading(script, recorder.twin(*numbers))) if numbers else script
     remaining = iter(given)
     x, state, static, lengths = (list(itertools.islice(remaining, many)) for many in counts)
     cell, options = _following(traced, held, "cpu"), (arguments.reverse, arguments.batch_first)
@@ -145,20 +130,27 @@ def _trace(
     nest = flatten(recorder.run(lambda: record(recorder, loop)), results)
     if not results:
         raise ModelError("the cell must return a tensor, as y_t or in its state")
-    graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in results])
     tensors = [*given, *(fake for _, fake in recorder.held.values())]
-    inputs = [
-        TensorInfo(value.name, dtype_of(tensor.dtype).numpy, sizes.declared(stored_shape(tensor)))
-        for value, tensor in zip(graph.inputs, tensors, strict=True)
-    ]
-    outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]
-    source = Source(graph, tuple(inputs), tuple(outputs))
-    places = tuple(map(list(map(id, operands)).index, recorder.held))
+    source = recorded_source(recorder, tensors, results, sizes.named)
+    places = tuple(map(list(map(id, held + numbers)).index, recorder.held))
     scripted = script, sizes.of_a_step, tuple(dtype for _, dtype in step.kinds)
     dtypes = tuple(x.dtype for x in tensors), tuple(y.dtype for y in results)
     return Trace(
         source, digest(source), arguments, sizes.accepted(), *scripted, places, nest, *dtypes, extras
     )
+
+
+def _with_symbols(rehearsal: Rehearsal, runs_again: bool, sizes: _Sizes, recorder: Recorder) -> Rehearsal:
+    """The same step, rehearsed on tensors of the symbolic sizes."""
+    step, effects = rehearsal.step, Effects(tentative=True)
+    kinds = tuple((shape, dtype) for shape, (_, dtype) in zip(sizes.of_a_step, step.kinds, strict=False))
+    cell = step.cell if runs_again else _following(rehearsal.exact_script, rehearsal.held, step.device.type)
+    again = Rehearsal(step._replace(cell=cell, kinds=kinds), (), lambda: recorder)
+    try:
+        again.run(effects)
+    finally:
+        effects.undo()
+    return again
 
 
 def _with_extras(
@@ -198,53 +190,33 @@ class _Sizes:
 
     def __init__(self, recorder: Recorder, call: Arguments, free: Axes | None) -> None:
         sequences, time, batch = call.counts[0], int(call.batch_first), call.shapes[0][0]
-        self._shapes = recorder.shapes
-        self._named = {"T": recorder.symbol(_STEPS)}
-        self._named["B"] = batch if free is None or batch < 2 else recorder.symbol(batch)
+        self._recorder = recorder
+        self.named = {"T": recorder.symbol(_STEPS)}
+        self.named["B"] = batch if free is None or batch < 2 else recorder.symbol(batch)
 
         def size(n: int, axis: int, given: int) -> Size:
             if n < sequences and not axis and given == batch:
-                return self._named["B"]
+                return self.named["B"]
             if free is None or given < 2:
                 return given
             if (n, axis) in free:
-                return self._named.setdefault(f"N{len(self._named)}", recorder.symbol(given))
+                return self.named.setdefault(f"N{len(self.named)}", recorder.symbol(given))
             return recorder.symbol(given) if given == batch else given
 
         #: The shapes without the length, as the cell sees them.
         self.of_a_step = tuple(
             tuple(size(n, *each) for each in enumerate(shape)) for n, shape in enumerate(call.shapes)
         )
-        whole = [(*shape[:time], self._named["T"], *shape[time:]) for shape in self.of_a_step[:sequences]]
+        whole = [(*shape[:time], self.named["T"], *shape[time:]) for shape in self.of_a_step[:sequences]]
         self.shapes = [*whole, *self.of_a_step[sequences:]]
-
-    def declared(self, shape: Sequence[Size]) -> Dims:
-        names = {str(size): name for name, size in reversed(self._named.items()) if not is_fixed(size)}
-        return tuple(names.get(str(size)) or hint_of(size) for size in shape)
 
     def accepted(self) -> tuple[Dims, ...]:
         """The shapes, in which a size that the cell has compared with anything is only as it was."""
-        pinned = self._pinned()
+        pinned = pinned_symbols(self._recorder, itertools.chain(*self.shapes))
         return tuple(
             tuple(
                 hint_of(size) if isinstance(name, str) and name != "T" and size.node.expr in pinned else name
-                for size, name in zip(shape, self.declared(shape), strict=True)
+                for size, name in zip(shape, declared(shape, self.named), strict=True)
             )
             for shape in self.shapes
         )
-
-    def _pinned(self) -> dict[Any, Any]:
-        """Values for some symbols, with which torch's guards hold whatever the others are.
-
-        A reshape compares products of all its sizes, but only some of them matter, such as a width that is
-        divided among heads. So the guards with the fewest symbols go first, and may settle the rest.
-        """
-        shapes, sizes = self._shapes, itertools.chain(*self.shapes)
-        hints = {size.node.expr: hint_of(size) for size in sizes if not is_fixed(size)}
-        narrowed = {s for s, span in shapes.var_to_range.items() if span.lower > 2 or span.upper.is_Integer}
-        pinned = {s: hints[s] for s in narrowed & hints.keys()}
-        for guard in sorted(shapes.get_nontrivial_guards(), key=lambda guard: len(guard.free_symbols)):
-            left = guard.subs(pinned)
-            if left.free_symbols and not shapes.bound_sympy(left).lower:
-                pinned |= {s: hints[s] for s in left.free_symbols & hints.keys()}
-        return pinned

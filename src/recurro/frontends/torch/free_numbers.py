@@ -5,16 +5,14 @@ A trace of such a script takes those numbers as one more input.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.scalars import Scalar, takes_scalar
 from recurro.frontends.torch.script import FREE, Code, Key, Place, Script, decoded
-
-Number: TypeAlias = int | float
 
 
 def fits(known: Key, given: Key) -> bool:
@@ -87,16 +85,11 @@ def _differing(a: Key, b: Key) -> list[int | str] | None:
     """The places where both have numbers of one kind, but not the same, or None if anything else differs."""
     if a == b:
         return []
-    if a.function != b.function or a[3:] != b[3:] or list(_places(a)) != list(_places(b)):
+    if a.function != b.function or a[3:] != b[3:] or a.places() != b.places():
         return None
-    places = [at for at in _places(a) if a.code_at(at) != b.code_at(at)]
+    places = [at for at in a.places() if a.code_at(at) != b.code_at(at)]
     kinds = [(_kind(a.code_at(at)), _kind(b.code_at(at))) for at in places]
     return places if all(x is y is not None for x, y in kinds) else None
-
-
-def _places(key: Key) -> Iterator[int | str]:
-    yield from range(len(key.args))
-    yield from (name for name, _ in key.kwargs)
 
 
 def _kind(code: Code) -> Any:

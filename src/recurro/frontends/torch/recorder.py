@@ -235,9 +235,7 @@ class Recorder:
         if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
             return args[0].is_floating_point()
         # A `torch.Size` must not become a tuple, which `Tensor.new` would take for data.
-        args, kwargs = tree_map_only(
-            (torch.Tensor, torch.device), self._on_host, (args, kwargs), lambda x: type(x) is torch.Size
-        )
+        args, kwargs = tree_map_only((torch.Tensor, torch.device), self._on_host, (args, kwargs), _is_size)
         outer, self._function = self._function, name
         try:
             return self.overrides.get(function, function)(*args, **kwargs)
@@ -379,6 +377,10 @@ def unwatched() -> Iterator[None]:
 def unrecorded_calls() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
         yield
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is torch.Size
 
 
 def _listed(result: Any) -> list[Any]:

@@ -52,6 +52,9 @@ class Key(NamedTuple):
     stops: bool
     autocast: torch.dtype | None
 
+    def places(self) -> list[int | str]:
+        return [*range(len(self.args)), *(name for name, _ in self.kwargs)]
+
     def code_at(self, at: int | str) -> Code:
         return self.args[at] if isinstance(at, int) else dict(self.kwargs)[at]
 
@@ -150,8 +153,8 @@ class Script:
         return [
             (n, at)
             for n, call in enumerate(self.calls)
-            for at, code in (*enumerate(call.key.args), *call.key.kwargs)
-            if type(code) is not int and code[0] == FREE
+            for at in call.key.places()
+            if type(code := call.key.code_at(at)) is not int and code[0] == FREE
         ]
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from recurro.frontends.torch.parts import stored_shape
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.sketch import Size, dtype_of, hint_of, is_fixed
 from recurro.ir.source import Source, TensorInfo
@@ -28,7 +29,7 @@ def recorded_source(
     """`given` has a fake tensor for each input."""
     graph = recorder.sketch.finish([recorder.term(y).to(dtype_of(y.dtype)) for y in results])
     inputs = [
-        TensorInfo(value.name, dtype_of(x.dtype).numpy, declared(x.shape, named))
+        TensorInfo(value.name, dtype_of(x.dtype).numpy, declared(stored_shape(x), named))
         for value, x in zip(graph.inputs, given, strict=True)
     ]
     outputs = [TensorInfo(f"result_{n}", dtype_of(y.dtype).numpy, None) for n, y in enumerate(results)]

@@ -1,5 +1,6 @@
 """Calls torch.nn's own cells, which return only their state, as `Recurrent` calls any other."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,18 +30,19 @@ def as_step(cell: Any) -> Any:
 
 def initial_state(cell: Any, batch: int) -> Any:
     """None if the cell has no `initial_state(batch)`. Its first step may then make a state for itself."""
-    if hasattr(cell, "initial_state") and not _takes_a_tensor(cell.initial_state):
+    if hasattr(cell, "initial_state") and not _takes_a_tensor(type(cell)):
         return cell.initial_state(batch)
     return tuple([cell.weight_ih.new_zeros(batch, cell.hidden_size) for _ in range(_states(cell))]) or None
 
 
 @torch.compiler.assume_constant_result
-def _takes_a_tensor(method: Any) -> bool:
-    """Whether its first parameter is annotated so. It is then the cell's own helper, which takes an input."""
-    if not (annotations := getattr(method, "__annotations__", None)) or not hasattr(method, "__code__"):
+def _takes_a_tensor(kind: type) -> bool:
+    """Whether a class's `initial_state` is annotated so. It is then the cell's own helper, for an input."""
+    method = inspect.unwrap(getattr(kind, "initial_state", len))
+    if not inspect.isfunction(method):
         return False
-    first = method.__code__.co_varnames[hasattr(method, "__self__") :][:1]
-    return any(annotations.get(name) in (torch.Tensor, "torch.Tensor", "Tensor") for name in first)
+    first = [name for name in method.__code__.co_varnames if name != "self"][:1]
+    return any(method.__annotations__.get(name) in (torch.Tensor, "torch.Tensor", "Tensor") for name in first)
 
 
 def _states(cell: Any) -> int:
