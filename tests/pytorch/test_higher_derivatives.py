@@ -283,6 +283,16 @@ def test_a_backward_pass_that_is_not_linear_has_no_forward_mode():
 
 
 @slow
+def test_a_gelu_in_float32_has_its_second_derivative_at_zero():
+    def cell(x, state):
+        return nn.functional.gelu(x), state
+
+    x = torch.linspace(-3, 3, 13).reshape(1, 1, -1).requires_grad_()
+    runs = (Recurrent(cell), lambda *given: loop(cell, *given))
+    assert_all_close(*(bare_penalty(lambda x, run=run: run(x, ()), x, []) for run in runs), 1e-5)
+
+
+@slow
 def test_a_product_with_a_zero_has_its_second_derivative():
     def cell(x, state):
         return x.prod(-1) * state[0], state

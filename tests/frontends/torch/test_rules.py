@@ -12,6 +12,7 @@ from recurro.compiler.options import Options  # noqa: E402
 from recurro.compiler.store.code_store import CodeStore  # noqa: E402
 from recurro.compiler.training.passes import Differentiation  # noqa: E402
 from recurro.compiler.training.trainable import Trainable  # noqa: E402
+from recurro.frontends.derivatives import Derivation, derived_source  # noqa: E402
 from recurro.frontends.torch.module import trace_module  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, with_gradients  # noqa: E402
 
@@ -396,6 +397,35 @@ def test_gradients_at_kinks_are_those_of_the_installed_torch(name):
     inputs, module = all_pairs([-3, -1, 0, 1, 3, 6], torch.float64), Applied(KINKS[name])
     got, expected = (with_gradients(y, inputs) for y in (traced(module, inputs), module(*inputs)))
     assert_all_close(got, expected, 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_second_derivatives_are_torchs(name):
+    inputs, module = operands(), Applied(CASES[name])
+    if name in ("smooth", "saturating", "far out", "settings", "spread", "norms"):  # They have none at 0.
+        inputs = [(x + torch.linspace(0.01, 0.02, 6)).detach().requires_grad_() for x in inputs]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        results = torch.utils._pytree.tree_leaves(module(*inputs))
+    seeded = tuple(n for n, y in enumerate(results) if y.requires_grad)
+    seeds = [torch.randn_like(results[n]).requires_grad_() for n in seeded]
+    first = torch.autograd.grad(
+        [results[n] for n in seeded], inputs, seeds, create_graph=True, materialize_grads=True
+    )
+    vectors = list(map(torch.randn_like, first))
+    loss = sum((g * v).sum() for g, v in zip(first, vectors, strict=True))
+    expected = torch.autograd.grad(loss, [*inputs, *seeds], materialize_grads=True)
+
+    source = derived_source(trace_module(module, inputs).source, Derivation((0, 1), seeded, forward=False))
+    source = derived_source(source, Derivation(tuple(range(len(expected))), (0, 1), forward=False))
+    arrays = [x.numpy(force=True) for x in (*inputs, *seeds, *vectors)]
+    trainable = Trainable(source, Differentiation(()), CodeStore(Options("reference")))
+    job = trainable.job("inference", tuple(x.shape for x in arrays))
+    got = job.executable.run(arrays, job.sizes, [None] * len(expected), None)
+    got = [torch.tensor(np.array(x)) for x in got]
+    # Far out, some of torch's formulas overflow. Ours must still give a number.
+    expected = [x.where(~x.isnan(), own) for x, own in zip(expected, got, strict=True)]
+    assert_all_close(got, expected, 1e-6 if name in ("casts", "joins") else 1e-9)
 
 
 @pytest.mark.parametrize("name", EDGES)

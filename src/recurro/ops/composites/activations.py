@@ -8,7 +8,7 @@ from recurro.ir.dtype import DType
 from recurro.ops.array import cast, where
 from recurro.ops.builder import Tensor, broadcast_to, pointwise
 from recurro.ops.composite import ELEMENTWISE, composite
-from recurro.ops.composites.elementary import absolute, erfc, exp, expm1, log1p, sigmoid, tanh
+from recurro.ops.composites.elementary import absolute, erfc, exp, expm1, log1p, mirrored, sigmoid, tanh
 from recurro.ops.composites.elementwise.arithmetic import clamp
 from recurro.ops.composites.precision import rounded_once
 
@@ -106,7 +106,7 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
         return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     if x.dtype is DType.F64:
         return x * 0.5 * erfc(x * -math.sqrt(0.5))
-    t = 3 / (3 + absolute(x))
+    t = 3 / (3 + mirrored(x))
     tail = functools.reduce(lambda y, c: (y + c) * t, _NORMAL_TAIL[1:], _NORMAL_TAIL[0] * t) * exp(
         x * x * -0.5
     )

@@ -27,6 +27,11 @@ def erfc(x: Tensor) -> Tensor:
     return pointwise("erfc", x)
 
 
+def mirrored(x: Tensor) -> Tensor:
+    """|x| with the slope 1 at 0. A smooth function that is built on it keeps its derivatives there."""
+    return pointwise("select", x < 0, -x, x)
+
+
 absolute = _unary("abs", "Abs")
 neg = _unary("neg", "Neg")
 floor = _unary("floor", "Floor")

@@ -6,13 +6,13 @@ from recurro.ops.array import where
 from recurro.ops.builder import Tensor
 from recurro.ops.composite import composite
 from recurro.ops.composites.elementary import (
-    absolute,
     atan,
     cos,
     exp,
     expm1,
     log,
     log1p,
+    mirrored,
     sin,
     sqrt,
 )
@@ -50,15 +50,15 @@ def sinh(x: Tensor) -> Tensor:
 @composite("cosh", onnx="Cosh")
 @rounded_once
 def cosh(x: Tensor) -> Tensor:
-    root = exp(absolute(x) * 0.5)
+    root = exp(mirrored(x) * 0.5)
     return root * 0.5 * root + 0.5 / root / root
 
 
 @composite("asinh", onnx="Asinh")
 @rounded_once
 def asinh(x: Tensor) -> Tensor:
-    # With `absolute`, or with log(a), the gradient at 0 would be lost.
-    a = where(x < 0, -x, x)
+    # With log(a), the gradient at 0 would be lost.
+    a = mirrored(x)
     # A square that overflowed would make the gradient NaN, even where it is not chosen.
     b = where(a > _HUGE, 0, a)
     size = where(a > _HUGE, log(a + 1) + math.log(2), log1p(b + b * b / (1 + sqrt(1 + b * b))))

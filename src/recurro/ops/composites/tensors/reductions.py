@@ -47,9 +47,10 @@ def log_sum_exp_below_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
 
     That element's 1 is kept out of the sum, where it would swamp small terms.
     """
-    is_peak = equal(x, 0)
+    is_peak, terms = equal(x, 0), exp(x)
     other_peaks = reduce("add", cast(is_peak, x.dtype), axes) - 1
-    return log1p(reduce("add", where(is_peak, 0, exp(x)), axes) + other_peaks)
+    # A plain 0 for the peaks would lose the second derivative where they tie.
+    return log1p(reduce("add", where(is_peak, terms - 1, terms), axes) + other_peaks)
 
 
 def _register(name: str, onnx: str, reduction: Reduction, *, needs_floats: bool = False) -> None:
