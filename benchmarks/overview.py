@@ -15,6 +15,7 @@ SUITES = (
     *(
         "ragged",
         "packed",
+        "penalties",
         "gpu-layers",
         "gpu-training",
         "gpu-linear",

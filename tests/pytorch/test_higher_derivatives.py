@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from torch import nn
 from torch.autograd import forward_ad, functional
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import recurro
@@ -280,6 +280,45 @@ def test_a_backward_pass_that_is_not_linear_has_no_forward_mode():
     layer, x = Recurrent(Firing(Squash).double()), doubles(5, 3, 4)
     with pytest.raises(recurro.UnsupportedError, match="not linear"):
         tangents(lambda x: layer(x, (x[0],)), x, [])
+
+
+@slow
+def test_tangents_pass_through_no_grad_and_gradients_do_not():
+    def cell(x, state):
+        with torch.no_grad():
+            scale = x.abs() + 1
+        return x / scale, state
+
+    x, layer = doubles(3, 2, 4), Recurrent(cell)
+    for story in (penalty, penalty, tangents, gradient_of_tangents, penalty):
+        assert_all_close(story(lambda x: layer(x, ()), x, []), story(lambda x: loop(cell, x, ()), x, []))
+    assert torch.is_grad_enabled()
+
+
+@slow
+def test_a_packed_cell_has_its_loops_second_derivative():
+    cell, x, state, lengths = Normed().double(), doubles(5, 3, 4), (doubles(3, 4),), torch.tensor([2, 5, 1])
+
+    def run(x):
+        y, last = Recurrent(cell)(pack_padded_sequence(x, lengths, enforce_sorted=False), state)
+        return pad_packed_sequence(y)[0], last
+
+    weights = list(cell.parameters())
+    assert_all_close(penalty(run, x, weights), penalty(lambda x: loop(cell, x, state, lengths), x, weights))
+
+
+@slow
+def test_every_order_sees_the_same_random_numbers():
+    def cell(x, state):
+        h = nn.functional.dropout(x + state[0], 0.3).tanh() * torch.randn_like(x)
+        return h, (h,)
+
+    def run(x):
+        torch.manual_seed(0)
+        return layer(x, state)[0]
+
+    layer, state = Recurrent(cell), (doubles(2, 4),)
+    assert torch.autograd.gradgradcheck(run, (doubles(3, 2, 4),), check_fwd_over_rev=True, fast_mode=True)
 
 
 @slow

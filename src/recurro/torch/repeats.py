@@ -17,6 +17,7 @@ from recurro.frontends.torch.effects.footprint import (
     footprint_test,
 )
 from recurro.frontends.torch.free_numbers import vector_of
+from recurro.frontends.torch.internals import is_in_forward_mode
 from recurro.frontends.torch.leftovers import Leftovers
 from recurro.frontends.torch.nests import Nest, flatten
 from recurro.frontends.torch.precedents import Precedent
@@ -186,4 +187,4 @@ def form_of(arguments: Arguments, tensors: Sequence[torch.Tensor], batch_first: 
         return None
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_of(device.type)
     steps = min(tensors[0].shape[batch_first], SETTLING_STEPS)
-    return arguments, kinds, device, steps, modes, torch.get_autocast_dtype(device.type)
+    return arguments, kinds, device, steps, modes, torch.get_autocast_dtype(device.type), is_in_forward_mode()

@@ -28,6 +28,7 @@ from recurro.frontends.torch.effects.patches import callees_of, require_unpatche
 from recurro.frontends.torch.effects.routes import Interrupted, Watch
 from recurro.frontends.torch.free_numbers import filled, fits, numbers_at, vector_of
 from recurro.frontends.torch.functions import end_backward
+from recurro.frontends.torch.internals import is_in_forward_mode
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
 from recurro.frontends.torch.recorder import (
@@ -376,6 +377,8 @@ class Rehearsal(TorchFunctionMode):
 
     @torch.compiler.disable
     def _passed_on(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if args == (False,) and is_in_forward_mode() and not self._is_stopped:
+            self._interrupt("no_grad in forward mode, where it stops gradients but not tangents")
         # A graph that is captured without gradients may be trained later, so `no_grad` counts even then.
         if not self._has_gradients and args == (False,) and not torch.is_grad_enabled():
             self._stops = not self._stops
