@@ -245,3 +245,16 @@ def test_an_export_holds_the_forward_pass(tmp_path):
     recurro.torch.export(Net(), (x,), tmp_path / "net.onnx")
     y = recurro.compile(tmp_path / "net.onnx").run({"x": x.numpy()})["y"]
     assert (y == (x.cumsum(0) > 0).numpy()).all()
+
+
+@pytest.mark.slow
+def test_a_second_derivative_passes_through_a_saved_result():
+    cell, (x, h, w) = (
+        cell_of(lambda x, h, w: Tanh.apply(x + h @ w)),
+        (doubles(5, 3, 4), doubles(3, 4), doubles(4, 4)),
+    )
+
+    def penalty(y):
+        return torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum(), w)
+
+    assert_all_close(penalty(Recurrent(cell)(x, h, static=w)[0]), penalty(loop(cell, x, h, None, (w,))[0]))
