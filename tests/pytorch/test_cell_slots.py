@@ -191,3 +191,14 @@ def test_a_compiled_function_leaves_the_same(step):
     for _ in range(3):
         compare(layer, other)
     assert is_fused(layer)
+
+
+@pytest.mark.slow
+def test_short_calls_that_always_need_a_close_look_go_to_the_loop():
+    layer, other = pair_of(scratch)
+    for _ in range(52):
+        layer.cell.step = lambda *given: scratch(*given)
+        compare(layer, other, 20)
+    assert "too few steps" in layer.explain().recurrences[0].reason
+    compare(layer, other, 80)
+    assert is_fused(layer)

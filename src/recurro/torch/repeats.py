@@ -32,6 +32,8 @@ _MAX_REPEATS, _MAX_FORMS = 8, 1024
 #: A close look at a cell costs as much as dozens of rehearsals. Where looks have not helped, the rehearsals
 #: between two of them double up to this many.
 _LONGEST_WAIT = 1024
+#: So many close looks in a row get a footprint each, before only some do.
+_EAGER_FOOTPRINTS = 8
 #: The dtypes of a state settle within this many steps.
 SETTLING_STEPS = 4
 
@@ -87,6 +89,8 @@ class Repeats:
         self.known: list[KnownCall] = []
         self._misses: dict[Hashable, int] = {}
         self._numbers: tuple[Code, ...] = ()
+        #: The close looks since a known call was last found.
+        self._unserved = 0
 
     def find(self, cell: Any, given: Any, form: Hashable) -> tuple[KnownCall, list[torch.Tensor]] | None:
         """The known call that serves a call, and the inputs of its program."""
@@ -95,6 +99,7 @@ class Repeats:
             inputs = None if held is None else repeat.test(cell, given)
             if held is not None and inputs and types_of(inputs[len(inputs) - len(held) :]) == held:
                 self._prefer(repeat)
+                self._unserved = 0
                 return repeat, repeat.with_numbers(inputs, repeat.numbers)
         return None
 
@@ -114,6 +119,7 @@ class Repeats:
                 continue
             if (numbers := precedent.numbers(cell, (tuple, None, nest[2][:3]))) is not None:
                 self._hear(form, numbers)
+                self._unserved = 0
                 return repeat, repeat.with_numbers(inputs, [vector_of(numbers, inputs[0].device)])
         return None
 
@@ -135,10 +141,15 @@ class Repeats:
         survey: Survey,
         entry: KeptTrace,
         chosen: Rehearsal,
+        looks: bool,
     ) -> KnownCall | None:
         """Hears of a rehearsed call, and gives what is then known of those like it, if anything."""
         self._hear(form, chosen.numbers)
         if form is None or not survey.has_seen_all:
+            return None
+        # Every survey of a cell with slots is a close look, but a footprint costs as much again.
+        self._unserved += 1
+        if not looks and self._unserved > _EAGER_FOOTPRINTS and self._unserved.bit_count() > 1:
             return None
         held = [chosen.held[n] for n in entry.trace.places if n < len(chosen.held)]
         codes = codes_of(survey.routes)

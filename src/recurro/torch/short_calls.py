@@ -11,6 +11,8 @@ from recurro.frontends.torch.internals import has_saved_tensor_hooks
 _SHORT_CALLS, _SHORT_STEPS = 40, {False: 6, True: 0}
 #: It must also have at most about so many multiply-adds. Fewer rows than `_LEAST_ROWS` take no less time.
 _SHORT_WORK, _LEAST_ROWS = 1 << 23, 8
+#: A cell with slots is watched closely for two steps. That costs as much as so many steps of a small x.
+_WATCHED_STEPS, _WATCHED_ELEMENTS = 64, 1 << 18
 #: So many short calls get kernels all the same: those that try a cell out, or warm it up for a CUDA graph.
 _TRIAL_CALLS = 16
 
@@ -18,7 +20,8 @@ _TRIAL_CALLS = 16
 class ShortCalls:
     """The short calls of the program `key`, whose cell has `held` tensors and makes so many `calls`."""
 
-    def __init__(self, key: str, held: Sequence[torch.Tensor], calls: int) -> None:
+    def __init__(self, key: str, held: Sequence[torch.Tensor], calls: int, has_slots: bool) -> None:
+        self._has_slots = has_slots
         self.key, self._weights, self._trials = key, sum(x.numel() for x in held), 0
         self._steps = {mode: max(1, n + _SHORT_CALLS // max(calls, 1)) for mode, n in _SHORT_STEPS.items()}
 
@@ -26,7 +29,9 @@ class ShortCalls:
         """Whether a call on `x` is short, and the kernels have had their trial. It counts the call."""
         shape = x.shape
         steps, rows = shape[batch_first], max(shape[not batch_first], _LEAST_ROWS)
-        if type(x) is not torch.Tensor or not 0 < steps <= self._steps[torch.is_grad_enabled()]:
+        is_small = self._has_slots and x.numel() <= _WATCHED_ELEMENTS
+        most = _WATCHED_STEPS if is_small else self._steps[torch.is_grad_enabled()]
+        if type(x) is not torch.Tensor or not 0 < steps <= most:
             return False
         if steps * rows * self._weights > _SHORT_WORK:
             return False

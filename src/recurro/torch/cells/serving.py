@@ -87,10 +87,12 @@ def serve(
             traces.uneven = with_item(traces.uneven, form, str(interruption), _MAX_FORMS)
         raise
     held = [chosen.operands[n] for n in entry.trace.places]
-    if repeat := traces.repeats.note(layer.cell, given, form, survey, entry, chosen):
+    if repeat := traces.repeats.note(layer.cell, given, form, survey, entry, chosen, looks):
         return _service_of(layer, repeat, tensors + held)
     if not is_fake and (traces.short_calls is None or traces.short_calls.key != entry.program.key):
-        traces.short_calls = ShortCalls(entry.program.key, held, len(chosen.script.calls))
+        traces.short_calls = ShortCalls(
+            entry.program.key, held, len(chosen.script.calls), bool(survey.leftovers.slots)
+        )
     return Service(
         entry, tensors + held, None, chosen.updates_state, Leftovers() if is_fake else survey.leftovers
     )
