@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import PackedSequence
 from recurro.api.arrays import require_flag, require_path
 from recurro.api.streaming.states import METADATA_KEY
 from recurro.errors import InputError, UnsupportedError
-from recurro.frontends.onnx.writer import write_model
 from recurro.frontends.torch.module import Traced, trace_frame, trace_module
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.recorder import PACKED
 from recurro.frontends.torch.sketch import array_of
 from recurro.ir.dtype import Array
 from recurro.plan.atomic import replacing
+from recurro.runtime.uninterrupted import import_whole
 from recurro.torch.streamable import agree, on_reference, require_streamable
 
 #: So many choices are tried, of which of the example's sizes of 1 are free.
@@ -55,6 +55,9 @@ def export(
             part.training = training
         for part, listed in weights.items():
             part._flat_weights[:] = listed
+    import_whole("recurro.frontends.onnx.writer")
+    from recurro.frontends.onnx.writer import write_model
+
     data = write_model(source, type(module).__name__).SerializeToString()
     try:
         with replacing(Path(path)) as file:

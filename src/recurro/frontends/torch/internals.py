@@ -12,10 +12,11 @@ from recurro.errors import UnsupportedError
 
 #: By module, the paths of attributes in it.
 NEEDED = {
-    "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor _is_all_true
+    "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor
+        amp._enter_autocast amp._exit_autocast _is_all_true
         Tensor._make_wrapper_subclass Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         nn.RNNBase._update_flat_weights autograd._profiler_enabled autograd.forward_ad._current_level""",
-    "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of
+    "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of _has_storage
         DisableTorchFunction _EnableTorchFunction _disabled_torch_function_impl
         _is_torch_function_mode_enabled _push_on_torch_dispatch_stack _pop_torch_dispatch_stack
         _len_torch_dispatch_stack _get_graph_executor_optimize _set_graph_executor_optimize
@@ -29,13 +30,17 @@ NEEDED = {
     "torch._decomp": "decomposition_table",
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo": "config.patch",
+    "torch._dynamo.backends.registry": "_BACKENDS",
     "torch._dynamo.comptime": "comptime",
     "torch._dynamo.guards": """install_guard _get_closure_vars
         GuardBuilder.add_python_lambda_leaf_guard_to_root""",
     "torch._dynamo.source": "ConstantSource",
+    "torch._dynamo.symbolic_convert": """InstructionTranslator.current_tx
+        InstructionTranslatorBase.raise_loop_graph_break""",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
     "torch._dynamo.variables.builder": "VariableBuilder",
     "torch._functorch.autograd_function": "custom_function_call",
+    "torch._dynamo.variables.nn_module": "UnspecializedNNModuleVariable.call_function",
     "torch._higher_order_ops.scan": "scan",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
     "torch._subclasses.functional_tensor": "FunctionalTensor",

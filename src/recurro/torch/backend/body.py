@@ -10,10 +10,12 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.recorder import active
+from recurro.frontends.torch.scalars import Scalar
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.ir.graph import IRGraph, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import Call, Flow, call_of
+from recurro.torch.backend.flow import Call, Flow, call_of, performed
+from recurro.torch.backend.numbers import perform_with_scalars
 from recurro.torch.backend.writes import Writes
 
 
@@ -23,12 +25,6 @@ class Refusal(Exception):
     def __init__(self, reason: str, position: int | None = None) -> None:
         super().__init__(reason)
         self.position = position
-
-
-class Varying(NamedTuple):
-    """A Python number that changes, as a tensor without axes."""
-
-    tensor: torch.Tensor
 
 
 class _Instruction(NamedTuple):
@@ -86,14 +82,13 @@ def _performed(each: _Instruction, operands: list[Any]) -> list[Any]:
     if each.copied is not None:
         with torch.enable_grad():  # A write under `no_grad` keeps the tensor's place in autograd.
             operands[each.copied] = operands[each.copied].clone()
-    for n, x in enumerate(operands):
-        if type(x) is Varying:
-            is_wide = any(getattr(y, "dtype", None) is torch.float64 for y in operands)
-            operands[n] = x.tensor.float() if x.tensor.is_floating_point() and not is_wide else x.tensor
-    result = each.call.perform(operands)
+    call, has_scalars = each.call, any(type(x) is Scalar for x in operands)
+    result = (perform_with_scalars if has_scalars else performed)(
+        call.kind, call.target, *call.filled(operands)
+    )
     results = [*result] if each.call.gives_tuple else [result]
     results += [None] * (len(each.dtypes) - len(results))
-    # Autocast has other rules on the CPU, where fake tensors lie, and a tensor promotes unlike a number.
+    # Autocast has other rules on the CPU, where fake tensors lie.
     return [
         y if dtype is None or y.dtype is dtype else y.to(dtype)
         for y, dtype in zip(results, each.dtypes, strict=True)

@@ -12,9 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate
 
 from recurro.frontends.torch.lines import USER, Line, origins
+from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Node, Value
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
@@ -71,10 +74,6 @@ class Call:
             (self.args, self.kwargs), lambda x: operand(x.position) if type(x) is Slot else x
         )
         return args, kwargs
-
-    def perform(self, operands: Sequence[Any]) -> Any:
-        args, kwargs = self.filled(operands)
-        return performed(self.kind, self.target, args, kwargs)
 
 
 def performed(kind: str, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -138,3 +137,20 @@ def expression_of(size: Any) -> Any:
         return size
     expression = size.node.expr
     return int(expression) if expression.is_Integer else expression
+
+
+def is_ordinary(example: Any) -> bool:
+    """Whether it stands for a dense tensor of no subclass, under no transform, whose sizes are known."""
+    if type(example) is not FakeTensor or example.layout is not torch.strided:
+        return False
+    has_sizes = all(isinstance(x, int) or x.node.hint is not None for x in example.shape)
+    return has_sizes and not is_functorch_wrapped_tensor(example)
+
+
+def axis_order(example: torch.Tensor) -> list[int] | None:
+    """Its axes as they lie in memory, outermost first, or None if it is row-major."""
+    sizes, strides = ([*map(hint_of, x)] for x in (example.shape, example.stride()))
+    spread = [n for n in range(example.ndim) if sizes[n] > 1 and strides[n]]
+    ranked = iter(sorted(spread, key=lambda n: -strides[n]))
+    order = [next(ranked) if n in spread else n for n in range(example.ndim)]
+    return None if order == sorted(order) else order

@@ -15,7 +15,7 @@ ALL = slice(None)
 
 
 class Layout(NamedTuple):
-    """How the steps lie in a tensor: along `axis`, and each with `width` entries of it, or without the axis."""
+    """How the steps lie in a tensor: along `axis`, each with `width` entries of it or without it."""
 
     axis: int = 0
     width: int | None = None

@@ -10,8 +10,9 @@ import torch
 
 from recurro.errors import InputError, RecurroError
 from recurro.frontends.torch.lines import Line
+from recurro.frontends.torch.scalars import Scalar
 from recurro.frontends.torch.scans import CellLoop
-from recurro.torch.backend.body import Body, Refusal, Varying, reason_of
+from recurro.torch.backend.body import Body, Refusal, reason_of
 from recurro.torch.backend.layouts import Layout
 from recurro.torch.backend.recording import STEPS, Input, Recording, record
 from recurro.torch.backend.reports import report_left
@@ -24,13 +25,13 @@ class Role(enum.Enum):
 
 
 class Binding(NamedTuple):
-    """Where an input of the body comes from. Unless it is a constant, `source` is the position of an input."""
+    """Where an input of the body comes from. `source` is a constant, or the position of an input."""
 
     role: Role
     source: Any
     layout: Layout = Layout()
-    #: Whether it is a Python number that has become a tensor.
-    is_number: bool = False
+    #: int or float, if it is a Python number that has become a tensor.
+    number: type | None = None
 
 
 class Output(NamedTuple):
@@ -87,7 +88,7 @@ class Loop:
             for n, x in zip((*carried, *taken), (*state, *current[1:]), strict=True):
                 own[n] = x
             results = self.body(
-                [Varying(x) if y.is_number else x for x, y in zip(own, self.bindings, strict=True)]
+                [Scalar(x, y.number) if y.number else x for x, y in zip(own, self.bindings, strict=True)]
             )
             return [results[n] for n in yielded], [results[n] for n in carried]
 

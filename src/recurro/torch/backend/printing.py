@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recurro.frontends.torch.sketch import hint_of
-from recurro.torch.backend.flow import Mode
+from recurro.torch.backend.flow import Mode, axis_order
 
 
 class Printer:
@@ -44,11 +43,8 @@ class Printer:
 
     def like(self, node: fx.Node, example: torch.Tensor) -> fx.Node:
         """A row-major tensor with its axes in memory as in the example, on which a later `view` may count."""
-        sizes, strides = ([*map(hint_of, x)] for x in (example.shape, example.stride()))
-        spread = [n for n in range(example.ndim) if sizes[n] > 1 and strides[n]]
-        ranked = iter(sorted(spread, key=lambda n: -strides[n]))
-        order = [next(ranked) if n in spread else n for n in range(example.ndim)]
-        return node if order == sorted(order) else self.call(with_axes_in_order, node, order)
+        order = axis_order(example)
+        return node if order is None else self.call(with_axes_in_order, node, order)
 
     def finish(self, root: fx.GraphModule) -> fx.GraphModule:
         for node in reversed(self._optional):

@@ -8,14 +8,13 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 from recurro.ir.graph import Value
+from recurro.torch.backend.first_steps import fill_of, starts_of_sums
 from recurro.torch.backend.flow import Call, Flow, Mode, Opaque, Slot, expression_of, node_for
 from recurro.torch.backend.functions import GraphFunction, applies_function
+from recurro.torch.backend.layer_steps import layer_step, step_outputs
+from recurro.torch.backend.numbers import may_change
 
 SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_ARITHMETIC = frozenset(
-    """add sub mul truediv div true_divide floordiv mod pow rsub lt le gt ge eq ne iadd isub imul itruediv
-    add_ sub_ mul_ div_ lerp where""".split()
-)
 
 
 def read_flow(module: fx.GraphModule) -> Flow:
@@ -33,6 +32,7 @@ class _Reader:
         self._found: dict[fx.Node, Any] = {}
         #: One value for each number, and for each expression of symbols.
         self._numbers: dict[Any, Value] = {}
+        self._sums = dict(starts_of_sums(module.graph))
         self._functions: dict[str, GraphFunction] = {}
 
     def read(self, node: fx.Node) -> None:
@@ -46,10 +46,10 @@ class _Reader:
         elif node.op == "get_attr" and node.users and all(map(applies_function, node.users)):
             self._found[node] = getattr(self._module, str(target))
         elif target is operator.getitem and type(whole := self._found.get(node.args[0])) is tuple:  # type: ignore[arg-type]
-            self._found[node] = whole[node.args[1]]  # type: ignore[index]
+            self._found[node] = whole[node.args[1]] if node.users else None  # type: ignore[index]
         elif node.op != "placeholder" and (known := self._known(example)) is not None:
             self._found[node] = known
-        else:
+        elif node.users or target not in (operator.eq, operator.ne):  # Dynamo keeps each `h == None`.
             self._add(node, example)
 
     def _known(self, example: Any) -> Any:
@@ -67,11 +67,17 @@ class _Reader:
         if applies_function(node):
             function = GraphFunction(self._found[args[0]], self._found[args[1]], **kwargs)  # type: ignore[index]
             target, args, kwargs = self._functions.setdefault(function.text, function), args[2:], {}
+        elif count := step_outputs(node):  # The op also gives what it saves, which differs in a first step.
+            target, args, example = layer_step, args[:2], example[:count]
+        elif (fill := fill_of(node)) is not None and (full := self._full(node, fill)):
+            self._found[node] = full
+            return
+        elif node in self._sums and (full := self._full(node, args[0])):
+            target, args = self._sums[node], (full, args[1])
         operands: list[Value] = []
-        name = target if isinstance(target, str) else getattr(target, "__name__", "")
-        # These take a tensor wherever they take a number, so the number may change from step to step.
-        if name in _ARITHMETIC and isinstance(example, torch.Tensor):
-            args = tuple([self._number(x) if type(x) in (int, float) else x for x in args])
+        if isinstance(example, torch.Tensor):
+            args = tuple([self._freed(node, n, x) for n, x in enumerate(args)])
+            kwargs = {name: self._freed(node, name, x) for name, x in kwargs.items()}
 
         def slotted(part: Any) -> Any:
             found = self._found[part] if isinstance(part, fx.Node) else part
@@ -98,10 +104,30 @@ class _Reader:
                 self._found[node] = SYMBOLIC[type(example)](example.node.expr)
             self._numbers.setdefault(expression_of(example), outputs[0])
 
-    def _number(self, number: float) -> Value:
-        if (name := repr(number)) not in self._numbers:
-            self._numbers[name] = self.flow.value(number)
+    def _freed(self, node: fx.Node, place: int | str, part: Any) -> Any:
+        """A number becomes an operand where it may change from step to step."""
+        if type(part) not in (int, float) or not may_change(
+            node.op, node.target, place, part, list(node.kwargs)
+        ):
+            return part
+        if (name := repr(part)) not in self._numbers:
+            self._numbers[name] = self.flow.value(part)
         return self._numbers[name]
+
+    def _full(self, node: fx.Node, fill: Any) -> Value | None:
+        """Adds a `torch.full` like the node's result, if the graph has its sizes."""
+        example = node.meta["example_value"]
+        if (shape := self._known(example.shape)) is None:
+            return None
+        operands = [x for x in shape if type(x) is Value]
+        sizes = [Slot(operands.index(x)) if type(x) is Value else x for x in shape]
+        named = {"dtype": example.dtype, "device": example.device}
+        call = Call(
+            "call_function", torch.full, (sizes, fill), named, self._mode, node.meta.get("stack_trace") or ""
+        )
+        made = self.flow.value(example)
+        self.flow.nodes.append(node_for(call, operands, [made]))
+        return made
 
 
 def _understood(example: Any) -> Any:

@@ -16,12 +16,11 @@ from recurro.frontends.torch.sketch import Size, digest, is_fixed
 from recurro.frontends.torch.sources import pinned_symbols, recorded_source
 from recurro.torch.backend.body import Refusal, reason_of
 from recurro.torch.running.boundary import Boundary, keyed_source
-from recurro.torch.running.programs import LayerProgram, program_for
+from recurro.torch.running.programs import OWN_OUTPUTS, LayerProgram, program_for
 from recurro.torch.running.sources import RELEASE
 
 #: The name of the symbol that counts the steps.
 STEPS = "T"
-OWN_OUTPUTS = "own outputs"
 #: The length that a loop is recorded for, so that its source is the same for any.
 _RECORDED_STEPS = 5
 

@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
-from recurro.torch.backend.flow import Flow, Opaque, call_of
+from recurro.torch.backend.flow import Flow, Opaque, call_of, is_ordinary
 from recurro.torch.backend.layouts import place_of
 from recurro.torch.backend.reports import report_left
 from recurro.torch.backend.writes import MAKES_LEAF, Writes
@@ -21,9 +19,9 @@ from recurro.torch.backend.writes import MAKES_LEAF, Writes
 _LEAST_STEPS, _LEAST_CALLS = 3, 16
 #: A line that is left to run so often is reported.
 _OFTEN = 8
-_CHECKS = frozenset(
-    "_assert _assert_async _assert_scalar _check _check_is_size sym_constrain_range_for_size _log_api_usage_once".split()
-)
+_CHECKING = """_assert _assert_async _assert_scalar _check _check_is_size sym_constrain_range_for_size
+    _log_api_usage_once"""
+_CHECKS = frozenset(_CHECKING.split())
 
 
 class Rolling:
@@ -138,16 +136,14 @@ class Rolling:
             x and x.is_redefined for x in map(self._writes.memories.get, values)
         ):
             return f"{call.name} uses a tensor whose shape or place in autograd is changed in place"
-        if any(
-            type(x) is not FakeTensor or is_functorch_wrapped_tensor(x) or x.layout != torch.strided
-            for x in tensors
-        ):
+        if not all(map(is_ordinary, tensors)):
             return (
-                f"{call.name} uses a tensor that is sparse, of a subclass, or under a transform of torch.func"
+                f"{call.name} uses a tensor that is sparse, of a subclass, transformed, or sized by the data"
             )
         devices = {x.device for x in tensors} - {torch.device("cpu")}
         if len(devices) > 1 or any(x.type != "cuda" for x in devices):
-            return f"{call.name} runs on {' and '.join(sorted(map(str, devices)))}, and not on the CPU or one GPU"
+            names = " and ".join(sorted(map(str, devices)))
+            return f"{call.name} runs on {names}, and not on the CPU or one GPU"
         return None
 
     def _refuses_a_write(self, repeat: Repeat) -> bool:
@@ -160,7 +156,5 @@ class Rolling:
                 if any(not x.is_simple and not {x.maker, *x.writers} <= set(step) for x in (*targets, *made)):
                     faults.append(node)
         for node in faults:
-            self.exclude(
-                [node], f"the memory that {call_of(node).name} writes is shared between steps or views"
-            )
+            self.exclude([node], f"{call_of(node).name} writes to memory that steps share")
         return bool(faults)

@@ -106,7 +106,7 @@ class Site:
             return Binding(role, self._input(value, single(value), [example], None))
         if isinstance(example, torch.SymFloat):
             node = self._printer.call(number_on, single(value), self._device)
-            return Binding(role, self._input(value, node, [], torch.float64), is_number=True)
+            return Binding(role, self._input(value, node, [], torch.float64), number=float)
         return Binding(Role.CONSTANT, None if example is Token else example)
 
     def _sequence(self, values: Sequence[Value], joined: Joiner) -> Binding:
@@ -114,7 +114,7 @@ class Site:
         if examples[0] is Token:
             return Binding(Role.CONSTANT, None)
         if not isinstance(examples[0], torch.Tensor):
-            return Binding(Role.SEQUENCE, self._numbers(examples), is_number=True)
+            return Binding(Role.SEQUENCE, self._numbers(examples), number=type(examples[0]))
         node, layout = joined(values)
         if layout.width is not None:
             node = self._printer.call(Layout.parted, layout, node)

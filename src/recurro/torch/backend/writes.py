@@ -22,15 +22,12 @@ from recurro.torch.backend.flow import Call, Flow, Slot, Token, call_of, node_fo
 from recurro.torch.backend.functions import GraphFunction
 from recurro.torch.backend.layouts import Place, place_of
 
-_IN_PLACE = (
-    "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul".split()
-)
-_OPERATORS = frozenset(getattr(operator, name) for name in _IN_PLACE)
-_METHODS = frozenset(f"__{name}__" for name in _IN_PLACE)
+_IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul"
+_OPERATORS = frozenset(getattr(operator, name) for name in _IN_PLACE.split())
+_METHODS = frozenset(f"__{name}__" for name in _IN_PLACE.split())
 #: These change what a tensor is, and not what it holds. Dynamo's earlier examples then show the later tensor.
-_REDEFINING = frozenset(
-    """squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ set_
-    detach_""".split()
+_REDEFINING = (
+    "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ set_ detach_"
 )
 #: It makes a leaf for autograd, which a loop cannot do.
 MAKES_LEAF = "requires_grad_"
@@ -102,7 +99,7 @@ class Writes:
                 self.targets[node] = targets
                 for value in targets:
                     memories[value].writers.append(node)
-                    memories[value].is_redefined |= call.name in _REDEFINING
+                    memories[value].is_redefined |= call.name in _REDEFINING.split()
         self.memories = {value: memory for value, memory in memories.items() if memory.writers}
 
     def _as_set_item(self, node: Node) -> Node:

@@ -26,6 +26,8 @@ from recurro.runtime.locks import CompileLock
 from recurro.torch.running.steps import Step
 from recurro.torch.running.tensors import Tensors, given_among, types_of
 
+#: A source with this in its metadata gives outputs that the caller may write to, on any device.
+OWN_OUTPUTS = "own outputs"
 #: So many programs outlive their layers, for the next layer that is like one of them.
 _KEPT_PROGRAMS = 32
 _MAX_STEPS = 1024
@@ -118,7 +120,7 @@ class LayerProgram:
                 raise InputError(f"expected tensors on the CPU or a CUDA device, got one on {device}")
             name = str(device) if device.type == "cuda" else "cpu"
             # Torch's CPU layers let the caller write to y before the backward pass, and cuDNN's do not.
-            how = Differentiation(wrt, copies_outputs=name == "cpu")
+            how = Differentiation(wrt, copies_outputs=name == "cpu" or OWN_OUTPUTS in self.source.metadata)
             self._trainables.setdefault(
                 key, Trainable(self.source, how, CodeStore(Options(name, threads), self.key))
             )

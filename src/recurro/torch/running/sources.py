@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,13 +32,35 @@ def layer_key(
     return f"{layer.mode} {data} {FLOATS[dtypes[1]]} {sizes} {options} {RELEASE}"
 
 
+class KeyedLayer(NamedTuple):
+    """What a key says."""
+
+    config: LayerConfig
+    states: bool
+    batch_first: bool = False
+    lengths: bool = False
+    masks: bool = False
+    packed: bool = False
+    swapped: bool = False
+
+
 def source_of(key: str) -> Source:
-    """Keys are saved in the files of `torch.export`, so each keeps its meaning from release to release."""
     if derived := parsed(key):
         return derived_source(source_of(derived[1]), derived[0])
+    if (layer := keyed_layer(key)) is None:
+        raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
+    lengths = DType.I64 if layer.lengths else None
+    source = layer_source(
+        layer.config, states=layer.states, lengths=lengths, masks=layer.masks, packed=layer.packed
+    )
+    return _batch_first(source, layer.batch_first) if layer.batch_first or layer.swapped else source
+
+
+def keyed_layer(key: str) -> KeyedLayer | None:
+    """Keys are saved in the files of `torch.export`, so each keeps its meaning from release to release."""
     mode, *words = key.split()
     if mode not in _MODES:
-        raise InputError(f"the program {key!r:.80} is a cell that was traced in another process")
+        return None
     (data, *carried), weights = map(DType, words[0].split(",")), DType(words[1])
     inputs, hidden, layers, projection = map(int, words[2:6])
     bias, bidirectional, batch_first, states, lengths, masks, packed, swapped = (
@@ -60,10 +82,7 @@ def source_of(key: str) -> Source:
         state_dtype=carried[0] if carried else None,
         cell_dtype=carried[1] if carried[1:] else None,
     )
-    source = layer_source(
-        config, states=states, lengths=DType.I64 if lengths else None, masks=masks, packed=packed
-    )
-    return _batch_first(source, batch_first) if batch_first or swapped else source
+    return KeyedLayer(config, states, batch_first, lengths, masks, packed, swapped)
 
 
 def _batch_first(source: Source, with_y: bool) -> Source:

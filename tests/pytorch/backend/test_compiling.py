@@ -1,0 +1,183 @@
+"""What the back end does from call to call, in torch's modes, and with loops that it cannot take."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+
+from recurro.compiler.training import derivative  # noqa: E402
+from recurro.errors import InputError  # noqa: E402
+from support.compiled_loops import check, compiled, logged  # noqa: E402
+
+H = 4
+slow = pytest.mark.slow
+
+
+class Net(nn.Module):
+    def __init__(self, step=lambda net, x, h: net.cell(x, h)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.cell, self.norm, self.step, self.tau = nn.GRUCell(H, H), nn.BatchNorm1d(H), step, 1.0
+
+    def forward(self, x):
+        h, ys = x.new_zeros(x.shape[1], H), []
+        for x_t in x:
+            ys.append(h := self.step(self, x_t, h))
+        return torch.stack(ys), h
+
+
+def frames(steps=8, batch=3, dtype=torch.float32):
+    return torch.randn(
+        steps, batch, H, generator=torch.Generator().manual_seed(steps), dtype=dtype
+    ).requires_grad_()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    made, code = [], derivative.PassGraphs.code
+    monkeypatch.setattr(derivative.PassGraphs, "code", lambda *args: made.append(0) or code(*args))
+    return made
+
+
+def test_a_new_length_reuses_the_kernels(compilations):
+    net = Net(lambda net, x, h: net.cell(x, h) * 0.75)
+    fast = compiled(copy.deepcopy(net))
+    for steps in (5, 9, 4):
+        assert check(net, frames(steps), fast=fast).scans == [steps]
+        assert len(compilations) == 2
+
+
+@slow
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_batch_that_changes_is_traced_once_more_at_most(dynamic):
+    net = Net(lambda net, x, h: net.cell(x.view(x.size(0), -1), h) + torch.ones(h.shape[0], 1) / len(h))
+    fast = compiled(copy.deepcopy(net), dynamic=dynamic)
+    scans = [check(net, frames(6, batch), fast=fast).scans for batch in (3, 5, 7, 2)]
+    assert scans == [[6], [] if dynamic else [6], [], []]
+
+
+@slow
+def test_a_size_that_the_step_fixes_gets_its_own_kernels():
+    net = Net(lambda net, x, h: net.cell(x, h).roll(1, 0) + x.unfold(0, 2, 1).sum((0, 2)))
+    fast = compiled(copy.deepcopy(net), dynamic=True)
+    assert [check(net, frames(6, batch), fast=fast).warnings for batch in (3, 5, 7)] == [[]] * 3
+
+
+def test_a_number_that_keeps_changing_stops_compiling(compilations):
+    net = Net(lambda net, x, h: (net.cell(x, h) / net.tau).clamp(max=1 - net.tau / 2))
+    twin, counts = copy.deepcopy(net), []
+    fast = compiled(twin)
+    for tau in (1.0, 0.9, 0.8, 0.7):
+        net.tau = twin.tau = tau
+        assert not check(net, frames(4), fast=fast).warnings
+        counts.append(len(compilations))
+    assert counts[1] == counts[-1] > 0
+
+
+def test_draws_are_new_at_each_step_and_follow_the_seed():
+    fast = compiled(Net(lambda net, x, h: nn.functional.dropout(x, 0.5) + 0 * h + 0 * torch.randn(H)))
+    x = torch.ones(8, 64, H, requires_grad=True)
+    with logged() as log:
+        first, again, other = (torch.manual_seed(seed) and fast(x)[0] for seed in (0, 0, 1))
+    assert log == ([8], []) and torch.equal(first, again) and not torch.equal(first, other)
+    assert len(first.flatten(1).unique(dim=0)) == 8 and abs(first.mean() - 1) < 0.1
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda net, x, h: torch.fft.irfft(torch.fft.rfft(net.cell(x, h))), "cannot trace"),
+        pytest.param(lambda net, x, h: net.norm(net.cell(x, h)), "batch_norm writes to memory", marks=slow),
+        pytest.param(lambda net, x, h: net.cell(x, h if h.sum() > 0 else -h), "breaks its graph", marks=slow),
+        pytest.param(
+            lambda net, x, h: torch.utils.checkpoint.checkpoint(net.cell, x, h, use_reentrant=False),
+            "checkpoint",
+            marks=slow,
+        ),
+    ],
+)
+def test_a_loop_that_cannot_be_taken_runs_unchanged_and_one_line_says_why(step, reason):
+    log = check(Net(step), frames())
+    assert not log.scans and len(log.warnings) == 1
+    assert reason in log.warnings[0] and "test_compiling.py" in log.warnings[0]
+
+
+@slow
+def test_an_op_beside_the_cycle_is_all_that_stays_with_torch():
+    log = check(Net(lambda net, x, h: net.cell(net.norm(x), h)), frames())
+    assert log.scans == [8] and len(log.warnings) == 1
+
+
+@slow
+def test_a_state_that_grows_is_reported():
+    def attend(x):
+        seen = x[:1]
+        for x_t in x:
+            seen = torch.cat([seen, (x_t * seen.mean(0))[None]])
+        return seen
+
+    log = check(attend, frames())
+    assert not log.scans and "differ from each other" in log.warnings[0]
+
+
+def test_layers_with_their_own_weights_are_no_loop():
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(H, H), nn.Tanh()) for _ in range(9)))
+    assert check(layers, frames()) == ([], [])
+
+
+@slow
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_autocast_gives_torchs_dtypes(is_inside):
+    def step(net, x, h):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_inside):
+            x = nn.functional.linear(x, net.cell.weight_ih[:H])
+        return (x + nn.functional.linear(h, net.cell.weight_hh[:H])).tanh()
+
+    with torch.autocast("cpu", torch.bfloat16, enabled=not is_inside):
+        assert check(Net(step), frames(), tolerance=0.1) == ([8], [])
+
+
+@slow
+def test_float64_second_derivatives_are_torchs():
+    def penalty(net, x):
+        (slope,) = torch.autograd.grad(net(x)[0].square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *net.cell.parameters()])
+
+    net, x = Net().double(), frames(dtype=torch.float64)
+    torch.testing.assert_close(penalty(compiled(net), x), penalty(net, x))
+
+
+@slow
+def test_inference_mode_and_a_full_graph():
+    with torch.inference_mode():
+        assert check(Net(), frames().detach(), fast=compiled(Net(), fullgraph=True)) == ([8], [])
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_caller_may_write_to_the_results_before_the_backward_pass(device):
+    def gradient(net):
+        x = frames().detach().to(device).requires_grad_()
+        y, h = net(x)
+        return torch.autograd.grad(y.mul_(2).sum() + h.sum(), x)
+
+    net = Net(lambda net, x, h: (x + h @ net.cell.weight_hh[:H]).tanh()).to(device)
+    torch.testing.assert_close(gradient(compiled(net)), gradient(net))
+
+
+@slow
+def test_other_back_ends_still_break_at_torchs_layers():
+    compiled(Net())
+    with pytest.raises(Exception, match="RNN, GRU, or LSTM"):
+        torch.compile(nn.Sequential(nn.GRU(H, H)), backend="eager", fullgraph=True)(frames(1))
+
+
+def test_a_mode_is_refused():
+    with pytest.raises(Exception, match="takes no mode") as caught:
+        compiled(Net(), mode="max-autotune")(frames())
+    assert isinstance(caught.value.inner_exception, InputError)
