@@ -12,7 +12,7 @@ from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.nests import replacing, tensors_in
 from recurro.frontends.torch.recorder import Recorder
 from recurro.frontends.torch.scans import CellLoop, record_loop
-from recurro.ir.graph import Value
+from recurro.frontends.torch.sketch import are_alike
 
 
 class _Export(threading.local):
@@ -61,7 +61,7 @@ def record_checked(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
             results, _ = watched(spare[0], spare[1], static)
             second, known = [recorder.term(y).value for y in tensors_in(results)], set[Any]()
             if len(first) != len(second) or not all(
-                _agree(*x, known) for x in zip(first, second, strict=True)
+                are_alike(*x, known) for x in zip(first, second, strict=True)
             ):
                 raise _refusal(effect)
         return results
@@ -71,17 +71,3 @@ def record_checked(recorder: Recorder, loop: CellLoop) -> tuple[Any, Any]:
 
 def _refusal(effect: str | None) -> UnsupportedError:
     return UnsupportedError(f"cannot export {effect}: keep what changes in the state")
-
-
-def _agree(a: Value | None, b: Value | None, known: set[Any]) -> bool:
-    """Whether both are made in the same way from the same values. `known` has the pairs that are."""
-    if a is b or (a, b) in known:
-        return True
-    one, other = a and a.producer, b and b.producer
-    if not one or not other or one.op != other.op or one.op == "constant":
-        return False
-    known.add((a, b))
-    return (
-        (one.attributes, one.outputs.index(a), len(one.inputs))
-        == (other.attributes, other.outputs.index(b), len(other.inputs))
-    ) and all(_agree(*pair, known) for pair in zip(one.inputs, other.inputs, strict=True))

@@ -28,9 +28,10 @@ from recurro.errors import UnsupportedError
 from recurro.frontends.torch.lines import Line, calling_line
 from recurro.frontends.torch.memory import FakeMemory
 from recurro.frontends.torch.nests import tensors_in
+from recurro.frontends.torch.picks import SIZE_QUESTIONS, Picks
 from recurro.frontends.torch.rules import REWRITES, RULES, VIEWS, OpCall
 from recurro.frontends.torch.rules.complex_numbers import COMPLEX_RULES, meets_complex
-from recurro.frontends.torch.rules.indexing import refuse_masks
+from recurro.frontends.torch.rules.indexing import MASKED, refuse_masks
 from recurro.frontends.torch.rules.rewrites import fake_slice
 from recurro.frontends.torch.rules.views import DETACHED, lenses_of, unrecorded
 from recurro.frontends.torch.sketch import Size, Sketch, Term, array_of, dtype_of
@@ -91,6 +92,7 @@ class Recorder:
         self.states = StateListener()
         self.sketch = Sketch()
         self.memory = FakeMemory(self.sketch)
+        self.picks = Picks(self.memory)
         self.shapes = ShapeEnv(duck_shape=False)
         #: The real tensors that the code used, by id, each with its fake twin.
         self.held: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -152,6 +154,8 @@ class Recorder:
         return self.tensor(Term(self.sketch, Value(), dtype_of(dtype), 0), shape, dtype)
 
     def term(self, tensor: torch.Tensor) -> Term:
+        if tensor in self.picks:
+            raise UnsupportedError(f"cannot trace a result: {MASKED}")
         return self.memory.read(self.twin(tensor))
 
     def twin(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -219,9 +223,9 @@ class Recorder:
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _REFUSED:
+        if name in _REFUSED or (function in SIZE_QUESTIONS and args[0] in self.picks):
             with self.labelled(name):
-                raise UnsupportedError(_REFUSED[name])
+                raise UnsupportedError(_REFUSED.get(name, MASKED))
         if maybe_current_level() != self._level:
             with self.labelled("a transform of torch.func"):
                 raise UnsupportedError("write the batched op or the derivative out")
@@ -233,7 +237,7 @@ class Recorder:
             self.memory.bind_view(tensor, tensor, DETACHED)
             return tensor
         if function == torch.Tensor.requires_grad.__get__:  # The trace serves training too.
-            return args[0].is_floating_point()
+            return args[0].is_floating_point() or args[0].is_complex()
         # A `torch.Size` must not become a tuple, which `Tensor.new` would take for data.
         args, kwargs = tree_map_only((torch.Tensor, torch.device), self._on_host, (args, kwargs), _is_size)
         outer, self._function = self._function, name
@@ -258,7 +262,9 @@ class Recorder:
                 stack.enter_context(self.labelled(str(op.overloadpacket)))
             self._nesting += 1
             stack.callback(setattr, self, "_nesting", self._nesting - 1)
-            return self._record(op, args, kwargs)
+            if self._nesting > 1:
+                return self._record(op, args, kwargs)
+            return self.picks.record(op, args, kwargs, self._record)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = str(op.overloadpacket)
@@ -324,7 +330,9 @@ class Recorder:
             if target.shape != result.shape:
                 raise UnsupportedError(f"it writes shape {list(result.shape)} to shape {list(target.shape)}")
             new = self.memory.read(result)
-            self.memory.write(target, new if torch.is_grad_enabled() else unrecorded(self.term(target), new))
+            self.memory.write(
+                target, new if torch.is_grad_enabled() else unrecorded(self.memory.read(target), new)
+            )
         return tuple(targets) if targets[1:] else targets[0]
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,7 @@ from recurro.frontends.torch.functions import end_backward
 from recurro.frontends.torch.internals import is_in_forward_mode
 from recurro.frontends.torch.lines import Line, calling_line, in_autograd_function
 from recurro.frontends.torch.nests import Nest, count, flatten, matches, rebuild, tensors_in
+from recurro.frontends.torch.picks import SIZE_QUESTIONS
 from recurro.frontends.torch.recorder import (
     NO_AUTOGRAD,
     DispatchMode,
@@ -39,11 +40,13 @@ from recurro.frontends.torch.recorder import (
     unrecorded_calls,
     unwatched,
 )
+from recurro.frontends.torch.rules.indexing import MASKED
 from recurro.frontends.torch.scans import call_cell, checked_results
 from recurro.frontends.torch.script import (
     DRAW,
     HELD,
     NEW,
+    PICKED,
     RESHAPED,
     Code,
     Key,
@@ -166,6 +169,8 @@ class Rehearsal(TorchFunctionMode):
         self._is_stopped = False
         self._is_in_function, self._level = in_autograd_function(), maybe_current_level()
         self._is_busy = False
+        #: The ids of the stand-ins for what masks have picked, whose sizes are not the true ones.
+        self._picked: set[int] = set()
         #: The interruption and the line of the error that were raised into the cell, which may catch them.
         self._failure: tuple[str, ...] | None = None
         self._error: Line | None = None
@@ -315,6 +320,9 @@ class Rehearsal(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _UNRECORDED or self._is_busy:
+            if self._picked and function in SIZE_QUESTIONS and not self._picked.isdisjoint(map(id, args)):
+                self._error = self._line()
+                raise UnsupportedError(f"cannot trace the size at {self._error}: {MASKED}")
             return function(*args, **kwargs or {})
         if function in _OF_AUTOGRAD:
             is_tracker = sys._getframe(1).f_code.co_filename.endswith(_TRACKERS)
@@ -351,6 +359,8 @@ class Rehearsal(TorchFunctionMode):
         tensor = spares[len(values)] if spares else _stand_in(result[1], result[2], self._device)
         numbers[id(tensor)] = len(values)
         values.append(tensor)
+        if result[-1] is PICKED:
+            self._picked.add(id(tensor))
         return tensor
 
     def _number(self, tensor: torch.Tensor) -> Code:
@@ -567,7 +577,7 @@ class _Recording:
                 if x is tensor and not is_cast:
                     return n if shapes.get(id(x), str(x.shape)) == str(x.shape) else (RESHAPED, *kind, n)
             self._values.append(tensor)
-            return NEW, *kind
+            return (NEW, *kind, PICKED) if tensor in self._recorder.picks else (NEW, *kind)
 
         return TorchCall(key, encoded(result, number), line, self._recorder.sketch.draws > draws)
 

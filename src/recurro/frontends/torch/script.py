@@ -34,6 +34,8 @@ Place: TypeAlias = tuple[int, int | str]
 #: These marks come with a kind: of a real tensor that the cell holds, of a result, and of an operand whose
 #: shape the call has changed. The last comes with its number too.
 HELD, NEW, RESHAPED = "held", "new", "reshaped"
+#: Follows the kind of a result that a mask has picked.
+PICKED = "picked"
 #: In place of a function, for what `Script.numbered` gives a random call as one more operand.
 DRAW = "draw"
 #: It comes with int or float, for an argument that may be any such number.

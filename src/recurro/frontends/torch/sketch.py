@@ -178,6 +178,21 @@ def hint_of(size: Size) -> int:
     return int(hint)
 
 
+def are_alike(a: Value | None, b: Value | None, known: set[Any] | None = None) -> bool:
+    """Whether both are made in the same way from the same values. `known` has the pairs that are."""
+    known = set() if known is None else known
+    if a is b or (a, b) in known:
+        return True
+    one, other = a and a.producer, b and b.producer
+    if not one or not other or one.op != other.op or one.op == "constant" or COMPOSITES[one.op].is_random:
+        return False
+    known.add((a, b))
+    return (
+        (one.attributes, one.outputs.index(a), len(one.inputs))
+        == (other.attributes, other.outputs.index(b), len(other.inputs))
+    ) and all(are_alike(*pair, known) for pair in zip(one.inputs, other.inputs, strict=True))
+
+
 def where(condition: Term, a: Operand, b: Operand) -> Term:
     """At least one of `a` and `b` is a term, and the last that is gives the dtype."""
     sketch, dtype = condition.sketch, (b if isinstance(b, Term) else a).dtype

@@ -14,6 +14,7 @@ from recurro.frontends.torch.rules.values import positions
 from recurro.frontends.torch.sketch import Operand, Size, Term, concat, is_fixed, where
 from recurro.ir.dtype import DType
 
+MASKED = "a mask picks a number of elements that depends on the data; use torch.where"
 _COMBINERS = {None: "none", "add": "add", "multiply": "mul", "sum": "add", "prod": "mul"} | {
     "amax": "max",
     "amin": "min",
@@ -95,7 +96,13 @@ def index_add(call: OpCall, x: Term, dim: int, index: Term, source: Term, alpha:
 
 def refuse_masks(indices: Sequence[torch.Tensor | None]) -> None:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        raise UnsupportedError("a mask picks a number of elements that depends on the data; use torch.where")
+        raise UnsupportedError(MASKED)
+
+
+def lone_mask(indices: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+    """The mask, if there is no other index."""
+    *before, mask = indices
+    return mask if mask is not None and mask.dtype is torch.bool and all(x is None for x in before) else None
 
 
 class _Places:
@@ -136,11 +143,12 @@ def index_put(
     call: OpCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool = False
 ) -> Term:
     *before, mask = indices
-    is_one = all(is_fixed(size) and size == 1 for size in values.shape)
-    if mask is not None and mask.dtype is DType.BOOL and not any(before) and is_one:
-        mask = mask.unsqueezed(*range(len(before) + mask.rank - x.rank, 0))
-        value = values.reshaped([])
-        return select(call, mask, x.wide() + value if accumulate else value, x)
+    if mask is not None and lone_mask([n and n.like for n in indices]) is not None:
+        # All that the mask picks must get the same values.
+        leading = max(values.rank - (trailing := x.rank - len(before) - mask.rank), 0)
+        if all(is_fixed(size) and size == 1 for size in values.shape[:leading]):
+            value, mask = values.squeezed(*range(leading)), mask.unsqueezed(*range(-trailing, 0))
+            return select(call, mask, x.wide() + value if accumulate else value, x)
     places = _Places(x, indices)
     updates = call.promoted(values).expanded([places.shape[axis] for axis in places.result_order])
     written = (
