@@ -146,7 +146,7 @@ def cell_of(update):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 3)) for n, x in enumerate(UPDATES)]
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 1)) for n, x in enumerate(UPDATES)]
 )
 def test_the_gradients_are_those_of_the_functions_own_backward(name):
     layer = check_cell(cell_of(UPDATES[name]), doubles(5, 3, 4), doubles(3, 4), static=(doubles(4, 4),))

@@ -10,6 +10,7 @@ from torch.nn import functional as F  # noqa: E402
 
 from recurro.frontends.torch.survey import Survey  # noqa: E402
 from recurro.torch import Recurrent  # noqa: E402
+from support.engine_cells import check_on_gpu, on_gpus  # noqa: E402
 from support.torch_cells import assert_all_close, check_cell, doubles, is_fused, loop  # noqa: E402
 
 
@@ -54,7 +55,7 @@ def given(steps=16, rows=3):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 1)) for n, x in enumerate(UPDATES)]
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 0)) for n, x in enumerate(UPDATES)]
 )
 def test_only_the_second_value_compiles(name, monkeypatch):
     layer, careful = Recurrent(cell := Annealed(UPDATES[name])), Survey._careful
@@ -142,3 +143,31 @@ def test_a_number_that_cannot_be_an_input_is_named_in_a_warning(caplog):
     for cell.tau in (0.9, 0.8, 0.7, 0.6, 0.5):
         assert_all_close(layer(*(inputs := given())), loop(cell, *inputs))
     assert caplog.text.count("compiles again for each new number") == 1 and "eps=self.tau" in caplog.text
+
+
+@on_gpus
+def test_the_cuda_engine_fuses_a_function_with_scratch_and_numbers(any_device):
+    def update(self, v):
+        self.v = F.dropout(v, self.tau / 4) * self.tau
+        return Spike.apply(self.v, self.tau**2) / 4 + v.tanh() * (1 - self.tau)
+
+    layer = Recurrent(cell := Annealed(update).float())
+    for cell.tau in (0.9, 0.8):
+        layer(torch.randn(6, 3, 4), torch.randn(3, 4))
+    check_on_gpu(layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["derived", "with scratch"])
+def test_a_gpu_follows_the_numbers_without_waiting(name):
+    layer = Recurrent(cell := Annealed(UPDATES[name]).cuda().float())
+    x, h = (y.detach().float().cuda().requires_grad_() for y in given())
+    for cell.tau in (0.9, 0.8, 0.7, 0.6):
+        check_cell(cell, x, h, layer=layer, tolerance=1e-4)
+    cell.tau = 0.5
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x, h)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(layer._traces.entries) == 2 and is_fused(layer)
