@@ -49,7 +49,7 @@ def enter(module: Any, x: Any, run: Callable[[Any, Any], Any]) -> Contestant:
         gradients = torch.autograd.grad((slope.norm(dim=(0, 2)) - 1).square().mean(), weights)
         if x.is_cuda:
             torch.cuda.synchronize()
-        return gradients
+        return tuple(gradients)
 
     return Contestant(call, lambda: {str(n): y.float().cpu().numpy() for n, y in enumerate(call())})
 

@@ -144,7 +144,8 @@ def test_the_modes_compose(story):
     check_layer(story, nn.GRU(2, 3).double(), doubles(3, 2, 2))
 
 
-@pytest.mark.parametrize("name", [x if x == "hessian" else pytest.param(x, marks=slow) for x in TRANSFORMS])
+@slow
+@pytest.mark.parametrize("name", TRANSFORMS)
 def test_torchs_transforms_give_what_they_do_for_its_layers(name):
     check_layer(TRANSFORMS[name], nn.RNN(2, 3).double(), doubles(3, 2, 2))
 

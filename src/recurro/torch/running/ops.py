@@ -79,7 +79,7 @@ class _Call:
 
     def results(self, inputs: Tensors) -> list[torch.Tensor]:
         """Those of a forward pass that only the backward pass will read."""
-        return tracked_forward(self.program.key, [x.detach() for x in inputs], self.wrt)
+        return list(tracked_forward(self.program.key, [x.detach() for x in inputs], self.wrt))
 
     def gradients(self, inputs: Tensors, results: Tensors, seeds: Tensors) -> dict[int, torch.Tensor]:
         """By position, those of the inputs that the seeds reach."""
