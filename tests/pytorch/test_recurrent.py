@@ -212,7 +212,7 @@ def test_new_lengths_compile_nothing_and_a_batch_like_the_width_is_not_tied_to_i
     assert not torch.autograd.grad(y.sum() + h.sum(), cell.decay)[0].any()
 
 
-def test_a_change_in_anything_that_the_cell_read_traces_again(monkeypatch):
+def test_a_change_in_anything_that_the_cell_read_is_followed(monkeypatch):
     class Settings:
         gain = 1.0
 
@@ -241,7 +241,7 @@ def test_a_change_in_anything_that_the_cell_read_traces_again(monkeypatch):
         shift = doubles(4)
         with torch.no_grad():
             assert_all_close(layer(x)[:1], loop(cell, x, None)[:1])
-    assert len(layer._traces.entries) == len(changes)
+    assert len(layer._traces.entries) == len(changes) - 2  # After its first change, the scale is an input.
 
 
 def test_a_change_inside_a_static_object_traces_again():

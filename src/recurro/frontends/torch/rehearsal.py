@@ -387,10 +387,11 @@ class Rehearsal(TorchFunctionMode):
 
     @torch.compiler.disable
     def _passed_on(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if args == (False,) and is_in_forward_mode() and not self._is_stopped:
+        turns_off = function is torch._C._set_grad_enabled and args == (False,)
+        if turns_off and is_in_forward_mode() and not self._is_stopped:
             self._interrupt("no_grad in forward mode, where it stops gradients but not tangents")
         # A graph that is captured without gradients may be trained later, so `no_grad` counts even then.
-        if not self._has_gradients and args == (False,) and not torch.is_grad_enabled():
+        if not self._has_gradients and turns_off and not torch.is_grad_enabled():
             self._stops = not self._stops
         with unrecorded_calls():
             return function(*args, **kwargs)
