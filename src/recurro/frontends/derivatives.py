@@ -9,7 +9,7 @@ _WORDS = ("vjp", "jvp")
 
 
 class Derivation(NamedTuple):
-    """The attributes of a `Derivative`."""
+    """The attributes of a `JacobianProduct`."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
