@@ -378,3 +378,25 @@ class Noise(nn.Module):
 
     def forward(self, x, state):
         return x + torch.randn_like(x), state
+
+
+class Firing(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: torch.bernoulli(x))
+    backward = staticmethod(lambda context, gradient: gradient * torch.rand_like(gradient))
+
+
+@slow
+def test_both_passes_of_a_function_may_draw():
+    x = torch.full((20, 1000, 2), 0.3, requires_grad=True)
+    cell = lambda x, state: (Firing.apply(x), state)  # noqa: E731
+    got, expected = Recurrent(cell)(x, ())[0], loop(cell, x, ())[0]
+    assert_same_law(got, expected)
+    assert_same_law(*(torch.autograd.grad(y.sum(), x)[0] for y in (got, expected)))
+
+
+@slow
+def test_later_calls_of_a_cell_with_distributions_skip_its_check():
+    layer = Recurrent(WorldModel(8))
+    for _ in range(2):
+        layer(torch.randn(4, 2, 3))
+    assert layer._traces.repeats.known

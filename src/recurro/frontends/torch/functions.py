@@ -114,7 +114,7 @@ def end_backward(
 
 def _opened(recorder: Recorder, results: list[torch.Tensor]) -> list[torch.Tensor]:
     stack, values = ExitStack(), [replace(recorder.term(x), like=None) for x in results]
-    region = stack.enter_context(recorder.sketch.region())
+    region = stack.enter_context(recorder.sketch.region(is_loop=False))
     _open.setdefault(recorder, []).append(_OpenPass(stack, region, values))
     # What the pass computes from a result must lie in the region, where that has a gradient again.
     for x, value in zip(results, values, strict=True):

@@ -215,6 +215,8 @@ class Sketch:
         #: What terms keep in place of it. It holds terms itself, so they would otherwise form a cycle.
         self.proxy: Sketch = weakref.proxy(self)
         self._regions: list[list[Node]] = [[]]
+        #: For each region, the depth of the innermost loop's body that it is or lies in.
+        self._loops = [0]
         self._constants: dict[tuple[Any, ...], Term] = {}
         self._symbols: dict[Any, tuple[Term, int]] = {}
         #: How many random nodes it has.
@@ -269,17 +271,19 @@ class Sketch:
         return self._add(op, operands, dtypes, attributes, depth)
 
     def emit_draw(self, op: str, like: Term, dtype: DType) -> Term:
-        """A random op. It goes to the innermost region, since each step draws anew."""
+        """A random op. It goes to the innermost loop's body, since each step draws anew."""
         self.draws += 1
-        return self._add(op, [like], [dtype], {"dtype": dtype}, self.depth)[0]
+        return self._add(op, [like], [dtype], {"dtype": dtype}, self._loops[-1])[0]
 
     @contextmanager
-    def region(self) -> Iterator[OpenGraph]:
+    def region(self, *, is_loop: bool = True) -> Iterator[OpenGraph]:
         self._regions.append([])
+        self._loops.append(self.depth if is_loop else self._loops[-1])
         try:
             yield OpenGraph(self, self._regions[-1])
         finally:
             self._regions.pop()
+            self._loops.pop()
 
     def emit_region(
         self,

@@ -45,6 +45,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset"),
+    torch.distributions.constraints.dependent_property: ("fget", "fset", "__dict__"),
     slice: ("start", "stop", "step"),
 }
 #: `Module.__getattr__` looks in these.
