@@ -155,9 +155,11 @@ class IRGraph:
         """The nodes of this graph that read each value, each node once."""
         users: dict[Value, list[Node]] = {value: [] for value in self.inputs}
         for node in self.nodes:
-            for value in dict.fromkeys(node.operands):
-                users[value].append(node)
-            users.update((value, []) for value in node.outputs)
+            for value in node.inputs:
+                if value and not ((readers := users[value]) and readers[-1] is node):
+                    readers.append(node)
+            for value in node.outputs:
+                users[value] = []
         return users
 
     def used(self) -> set[Value]:
@@ -181,13 +183,16 @@ class IRGraph:
         needed, kept = {x for x in wanted if x not in given}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
-                needed.update([x for x in node.operands if x not in given] if given else node.operands)
+                needed.update(
+                    [x for x in node.operands if x not in given] if given else filter(None, node.inputs)
+                )
                 kept.append(node)
         return kept[::-1]
 
     def pruned(self) -> IRGraph:
         """The graph without the nodes that no output needs."""
-        return IRGraph(self.inputs, tuple(self.nodes_for(self.outputs)), self.outputs)
+        nodes = self.nodes_for(self.outputs)
+        return self if len(nodes) == len(self.nodes) else IRGraph(self.inputs, tuple(nodes), self.outputs)
 
     def copied(self) -> IRGraph:
         """A copy that shares no node or value with this graph."""

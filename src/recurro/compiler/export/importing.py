@@ -31,6 +31,8 @@ from recurro.runtime.weights import WeightStore, aligned_copy
 
 #: The plain weights of a model whose files are larger than this are kept neither in memory nor in the cache.
 MAX_RESIDENT_BYTES = 16 << 20
+#: A longer graph is imported again when it is needed, which is quicker than writing and reading it.
+MAX_CACHED_NODES = 5_000
 
 
 class CachedImport:
@@ -116,7 +118,8 @@ class CachedImport:
         drop_stored(runner.source.graph)
         _drop(self.contents)
         if self._cache and self.identity:
-            if not self._is_large:
+            is_long = len(runner.source.graph.nodes) > MAX_CACHED_NODES and not self.data_digests
+            if not (self._is_large or is_long):
                 self._cache.put(self._graph_key, pack_graph)
             self._cache.put(self._key(asked), pack)
             self._cache.put(self.digest, lambda writer: Packer(writer).pack(tuple(self.summary or ())))

@@ -3,7 +3,7 @@
 import glob
 import json
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,10 @@ def write_rules(nodes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {"nodes": [{"name": name, "op": op, "engine": engine} for name, op, engine in rules]}
 
 
-def chosen_engines(graph: IRGraph, rules: Iterable[Rule]) -> dict[Node, str]:
+def chosen_engines(graph: IRGraph, rules: Sequence[Rule]) -> dict[Node, str]:
     """Gives each node the engine of the first rule that matches it. A rule that matches none is refused."""
+    if not rules:
+        return {}
     named: dict[str, list[Node]] = {}
     for node in filter(is_listed, graph.walk()):
         named.setdefault(label(node), []).append(node)

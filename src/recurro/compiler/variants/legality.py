@@ -13,8 +13,10 @@ from recurro.ops.composite import FOREIGN, describe
 
 def reasons_against(graph: IRGraph, faults: Mapping[Value, str | None]) -> dict[Node, list[str]]:
     """The nodes that have no spec, that loop over one without, or that read a value with a fault."""
-    reasons = {}
+    reasons, faulty = {}, {x for x, fault in faults.items() if fault}
     for node in graph.nodes:
+        if node.op != FOREIGN and not node.regions and faulty.isdisjoint(node.inputs):
+            continue
         found = [node.attributes["reason"]] if node.op == FOREIGN else []
         found += (f"its input {x.name!r} {faults[x]}" for x in dict.fromkeys(node.operands) if faults.get(x))
         if node.op in ("loop", "scan", "sequence_map"):  # The arms of an `if` may never be taken.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -25,7 +26,7 @@ from recurro.frontends.onnx.functions import (
     stored_form,
     stored_node,
 )
-from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label
+from recurro.frontends.onnx.structure import captured_names, check_nesting, in_order, label, subgraphs
 from recurro.frontends.onnx.tensors import attribute_value, numpy_dtype, text, to_array, to_dense
 from recurro.frontends.onnx.versions import NEWEST_OPSET, OLDEST_OPSET, Draft, Input, LikeFirst, upgrade
 from recurro.ir.dtype import Array, DType
@@ -41,6 +42,24 @@ _HINTS: Mapping[str, tuple[str, type]] = {
 _NARROW = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4, onnx.TensorProto.INT2, onnx.TensorProto.UINT2)
 #: The ops that are given stored integers of 2 or 4 bits as int8, each with the position of its zero point.
 _DEQUANTIZING = {"dequantize": 2, "gather_block_quantized": 3}
+
+
+#: Nodes that have equal tensors of up to so many elements as attributes share one array.
+_MOST_SHARED = 64
+_TENSOR = onnx.AttributeProto.TENSOR
+_LARGE_KINDS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.SPARSE_TENSOR)
+
+
+class _Form(NamedTuple):
+    """What a node becomes, whichever values it reads. An unrolled loop has many nodes of few forms."""
+
+    op: str
+    #: A number stands for the node's own input at that position.
+    inputs: Sequence[int | Input]
+    attributes: Mapping[str, Any]
+    graphs: Sequence[onnx.GraphProto]
+    sized_by: str | None
+    has_subgraphs: bool
 
 
 class _ImportedOrigin(Origin):
@@ -94,6 +113,7 @@ class Translator:
     nodes: list[Node] = field(default_factory=list)
     #: The stored tensors of integers narrower than a byte that no feed may replace.
     narrow: dict[str, Array] = field(default_factory=dict)
+    _forms: dict[Hashable, _Form] = field(default_factory=dict)
 
     def graph(self, proto: onnx.GraphProto, inputs: Sequence[str], apart: Mapping[int, Array]) -> IRGraph:
         """`inputs` names the graph's own inputs, then the values that it captures.
@@ -126,8 +146,7 @@ class Translator:
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[Value, ...]:
         for proto in in_order(nodes, self.values.__contains__):
-            key = callee(proto)
-            if key in self.functions:
+            if self.functions and (key := callee(proto)) in self.functions:
                 self.inline(self.functions[key], proto)
                 continue
             try:
@@ -140,13 +159,28 @@ class Translator:
         return tuple(self.values[name] for name in outputs)
 
     def _node(self, proto: onnx.NodeProto) -> None:
+        given, key = proto.input[:], None
+        if (attributes := _small_attributes(proto)) is not None:
+            key = proto.op_type, proto.domain, attributes, *map(bool, given)
+        if (form := self._forms.get(key)) is None:
+            form = self._form(proto)
+            if key:
+                self._forms[key] = form
+        inputs: list[Input] = [given[x] if type(x) is int else x for x in form.inputs]  # type: ignore[misc]
+        if form.op in _DEQUANTIZING and {*given[:1], *given[_DEQUANTIZING[form.op] :]} <= {"", *self.narrow}:
+            inputs = [self.narrow[x].astype(np.int8) if x in self.narrow else x for x in _named(given)]
+        self._add(proto, form, inputs)
+
+    def _form(self, proto: onnx.NodeProto) -> _Form:
         schema, domain = _schema(proto, self.opsets), domain_of(proto.domain)
         opset = self.opsets[domain]
         attributes = {text(attribute.name): attribute_value(attribute) for attribute in proto.attribute}
         for name in attributes.keys() - schema.attributes.keys() if schema else ():
             raise ModelError(f"unknown attribute {name!r}")
         op = f"{text(domain)}.{text(proto.op_type)}" if domain else text(proto.op_type)
-        draft = Draft(op, list(_named(proto.input)), attributes)
+        # Each input goes by its position, so that the form serves other nodes.
+        positions = [name and str(n) for n, name in enumerate(_named(proto.input))]
+        draft = Draft(op, list(positions), attributes)
         upgrade(draft, opset)
         try:
             spec = _composite(draft.op, opset, schema)
@@ -156,53 +190,43 @@ class Translator:
             if schema is None:
                 raise
             op, attributes = (DEFINED, {}) if has_body(schema) else (FOREIGN, {"reason": str(refusal)})
-            self._add(proto, op, _named(proto.input), attributes)
-            return
+            return _Form(op, _numbered(positions), attributes, [], None, bool(subgraphs(proto)))
         for name, graph in zip(spec.regions, graphs, strict=True):
             if not isinstance(graph, onnx.GraphProto):
                 raise ModelError(f"the subgraph {name} is missing")
-        if spec.name in _DEQUANTIZING and {*proto.input[:1], *proto.input[_DEQUANTIZING[spec.name] :]} <= {
-            "",
-            *self.narrow,
-        }:
-            draft.inputs = [
-                self.narrow[x].astype(np.int8) if x in self.narrow else x for x in _named(proto.input)
-            ]
-        self._add(proto, spec.name, draft.inputs, attributes, graphs)
+        present = [not isinstance(x, str) or x != "" for x in draft.inputs]
+        spec.operand_specs([True] * bool(spec.sized_by) + present)
+        return _Form(spec.name, _numbered(draft.inputs), attributes, graphs, spec.sized_by, bool(graphs))
 
-    def _add(
-        self,
-        proto: onnx.NodeProto,
-        op: str,
-        inputs: Sequence[Input],
-        attributes: dict[str, Any],
-        graphs: Sequence[onnx.GraphProto] = (),
-    ) -> None:
-        operands = [self._operand(source, inputs[0]) for source in inputs]
-        names = [source or None if isinstance(source, str) else None for source in inputs]
-        if op in COMPOSITES:
-            if sized_by := COMPOSITES[op].sized_by:
-                wanted = {
-                    key: attributes[key] for key in COMPOSITES[sized_by].attributes if key in attributes
-                }
-                operands.insert(0, add_node(self.nodes, sized_by, *operands, **wanted))
-                names.insert(0, None)
-            COMPOSITES[op].operand_specs([operand is not None for operand in operands])
-        captured = captured_names(proto)
-        regions = tuple(self._region(graph, captured) for graph in graphs)
-        outputs = tuple(Value(name=text(name)) for name in proto.output)
+    def _add(self, proto: onnx.NodeProto, form: _Form, inputs: Sequence[Input]) -> None:
+        values, attributes = self.values, dict(form.attributes)
+        operands = [values.get(x) if type(x) is str else self._operand(x, inputs[0]) for x in inputs]
+        names = [x or None if type(x) is str else None for x in inputs]
+        if form.sized_by:
+            wanted = {
+                key: attributes[key] for key in COMPOSITES[form.sized_by].attributes if key in attributes
+            }
+            operands.insert(0, add_node(self.nodes, form.sized_by, *operands, **wanted))
+            names.insert(0, None)
+        captured, regions = list[str](), tuple[IRGraph, ...]()
+        if form.has_subgraphs:
+            captured = captured_names(proto)
+            regions = tuple(self._region(graph, captured) for graph in form.graphs)
+            operands += [values[name] for name in captured]
+        outputs = []
+        for name in proto.output[:]:
+            outputs.append(Value(None, text(name)))
+            if name:
+                values[name] = outputs[-1]
         # A Constant's tensor is in its attributes already.
-        serialized = b"" if op == "constant" else proto.SerializeToString()
+        serialized = b"" if form.op == "constant" else proto.SerializeToString()
         origin = _ImportedOrigin(
             text(proto.op_type), serialized, self.opsets, (*names, *captured), self.functions.serialized
         )
-        name = self.prefix + text(proto.name) if proto.name else ""
-        operands += [self.values[name] for name in captured]
-        node = Node(
-            op, tuple(operands), outputs, attributes, regions, name, captures=len(captured), origin=origin
-        )
+        name = proto.name and self.prefix + text(proto.name)
+        node = Node(form.op, tuple(operands), tuple(outputs), attributes, regions, name)
+        node.captures, node.origin = len(captured), origin
         self.nodes.append(node)
-        self.values.update((name, value) for name, value in zip(proto.output, outputs, strict=True) if name)
 
     def _operand(self, source: Input, first: Input) -> Value | None:
         if isinstance(source, LikeFirst):
@@ -224,6 +248,21 @@ class Translator:
         value = add_node(self.nodes, "constant", value=array)
         value.name = name
         return value
+
+
+def _small_attributes(proto: onnx.NodeProto) -> tuple[bytes, ...] | None:
+    """The bytes of all that it has for attributes, unless that may be large."""
+    found = []
+    for attribute in proto.attribute[:]:
+        kind = attribute.type
+        if kind in _LARGE_KINDS or (kind == _TENSOR and math.prod(attribute.t.dims[:]) > _MOST_SHARED):
+            return None
+        found.append(attribute.SerializeToString())
+    return (*found, *[x.SerializeToString() for x in proto.metadata_props[:] if x.key in _HINTS])
+
+
+def _numbered(inputs: Sequence[Input]) -> list[int | Input]:
+    return [int(x) if isinstance(x, str) and x else x for x in inputs]
 
 
 def _named(names: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ _GRAPH = onnx.AttributeProto.GRAPH
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == _GRAPH]
+    return [attribute.g for attribute in node.attribute[:] if attribute.type == _GRAPH]
 
 
 def check_nesting(depth: int) -> None:
@@ -29,6 +29,7 @@ def has_loop(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> bool:
     return any(
         node.op_type == "Loop" or any(has_loop(graph.node, depth + 1) for graph in subgraphs(node))
         for node in nodes
+        if node.attribute or node.op_type == "Loop"
     )
 
 
@@ -52,20 +53,23 @@ def captured_names(node: onnx.NodeProto, depth: int = 0) -> list[str]:
 
 def in_order(nodes: Sequence[onnx.NodeProto], is_defined: Callable[[str], bool]) -> list[onnx.NodeProto]:
     """The nodes in the file's order, but each after those whose results it uses."""
-    producers: dict[str, int] = {}
+    nodes, producers = list(nodes), dict[str, int]()
     for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in producers:
                 raise ModelError(f"the value {name!r} is defined twice")
             producers[name] = position
-    users, waiting = defaultdict(list), [0] * len(nodes)
+    users, waiting, is_sorted = defaultdict(list), [0] * len(nodes), True
     for position, node in enumerate(nodes):
-        for name in filter(None, (*node.input, *captured_names(node))):
-            if name in producers:
-                users[producers[name]].append(position)
+        for name in filter(None, node.input[:] + captured_names(node) if node.attribute else node.input[:]):
+            if (producer := producers.get(name)) is not None:
+                users[producer].append(position)
                 waiting[position] += 1
+                is_sorted &= producer < position
             elif not is_defined(name):
                 raise ModelError(f"{label(node)} uses the value {name!r}, which nothing defines")
+    if is_sorted:
+        return nodes
     ready, order = [position for position, count in enumerate(waiting) if not count], []
     while ready:
         position = heapq.heappop(ready)
