@@ -100,6 +100,20 @@ def split(x: Tensor, sizes: int | Sequence[Dim], axis: int = -1) -> list[Tensor]
     return [narrow(x, axis, start, size) for start, size in zip(starts, parts, strict=True)]
 
 
+def is_view_of_slices(size: Dim, stride: Dim) -> bool:
+    """Whether `stacked_slices` can take slices of this size that lie so far apart."""
+    return stride in (size, -size) or (size == 1 and isinstance(stride, int))
+
+
+def stacked_slices(x: Tensor, axis: int, first: Dim, size: Dim, stride: Dim, count: Dim) -> Tensor:
+    """`count` slices of `size` along `axis`, each `stride` after the last, stacked as a view of `x`."""
+    if size == 1 and isinstance(stride, int):
+        return unsqueeze(move_axis(narrow(x, axis, first, count, stride), axis, 0), axis + 1)
+    walked = narrow(x, axis, first if stride == size else first + (count - 1) * stride, count * size)
+    slices = move_axis(reshape(walked, (*x.shape[:axis], count, size, *x.shape[axis + 1 :])), axis, 0)
+    return slices if stride == size else flip(slices, 0)
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     op = p.Concat(axis_of(axis, parts[0].rank))
     op.infer(parts[0].guards, *(part.type for part in parts))

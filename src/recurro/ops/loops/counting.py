@@ -19,7 +19,7 @@ from recurro.ir.dtype import DType
 from recurro.ir.graph import TensorType
 from recurro.ir.guards import Guards, UndecidedError
 from recurro.ops import primitives as p
-from recurro.ops.array import cast, iota, move_axis, narrow, unsqueeze
+from recurro.ops.array import cast, iota, is_view_of_slices, stacked_slices, unsqueeze
 from recurro.ops.builder import Builder, Scope, Tensor, reshape
 from recurro.ops.loops.scatters import close_scan_with_stores
 
@@ -138,19 +138,8 @@ class _Counter:
     def _slice(self, op: p.Slice, x: Tensor) -> Tensor:
         (axis,) = (n for n, start in enumerate(op.starts) if self.symbol in symbols_of(start))
         (first, stride), size, step = self._line(op.starts[axis]), op.shape[axis], op.steps[axis]
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if not self.scope.contains(x) and size == 1 and isinstance(stride, int):
-            rows = self._sequence(
-                (op, x), lambda: move_axis(narrow(x, axis, first, self._steps, stride), axis, 0)
-            )
-            return unsqueeze(rows, axis)
-        if not self.scope.contains(x) and (stride, step) == (size, 1):
-
-            def chunks() -> Tensor:
-                walked = narrow(x, axis, first, self._steps * size)
-                return move_axis(reshape(walked, (*before, self._steps, size, *after)), axis, 0)
-
-            return self._sequence((op, x), chunks)
+        if not self.scope.contains(x) and (size == 1 or step == 1) and is_view_of_slices(size, stride):
+            return self._sequence((op, x), lambda: stacked_slices(x, axis, first, size, stride, self._steps))
         return self._builder.emit(p.Gather(axis), x, iota(self._builder, size) * step + op.starts[axis])
 
     def _line(self, dim: Dim) -> tuple[Dim, Dim]:

@@ -87,6 +87,8 @@ class _Rewriter(Builder):
         self._rules, self._for_scans = rules, rules.for_scans
         self._shared: dict[Hashable, Tensor] = {}
         self._depth = 0
+        #: How many scans of several steps are open.
+        self._scans = 0
 
     def rebuild(self, graph: IRGraph, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(zip(graph.inputs, inputs, strict=True))
@@ -160,8 +162,8 @@ class _Rewriter(Builder):
         match op := p.primitive_of(node):
             case p.Constant() | p.Dims():
                 return [self.constant(known_value(node.outputs[0]), node.outputs[0].dtype)]
-            case p.Scan(is_single_step=True) if measured_symbols(self):
-                # One step over measured rows is no recurrence, and joins the loop around it.
+            case p.Scan(is_single_step=True) if self._scans or measured_symbols(self):
+                # One step is no recurrence, and joins the scan, or the loop over measured rows, around it.
                 return op.single_step(partial(self.rebuild, node.regions[0]), operands, reshape)
             case p.Scan():
                 return self._rebuild_scan(op, node.regions[0], operands)
@@ -196,7 +198,9 @@ class _Rewriter(Builder):
             return [changed.get(n, carry) for n, carry in enumerate(carries)]
 
         def step(state: list[Tensor], current: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            self._scans += not op.is_single_step
             results = self.rebuild(body, [*with_moving(state), *current, *invariants])
+            self._scans -= not op.is_single_step
             return [results[n] for n in moving], results[op.carries :]
 
         start = [carries[n] for n in moving]
