@@ -14,6 +14,8 @@ from recurro.passes.reroll.repeat import Repeat
 
 #: A step may read what was computed up to so many steps before it.
 _MAX_DELAY = 8
+#: So many last steps may differ from the others.
+_MAX_ODD = 2
 
 
 class _Read(NamedTuple):
@@ -44,12 +46,14 @@ class Columns:
 
     def __init__(self, columns: Sequence[Column], order: Sequence[Node | Repeat], least: int) -> None:
         self._order, self._least = order, least
+        columns = _without_odd_ends([column for column in columns if len(column) >= least])
         self._kept = {n: column for n, column in enumerate(columns) if len(column) >= least}
         self._places = {node: (n, at) for n, column in self._kept.items() for at, node in enumerate(column)}
         self._reads = {n: self._reads_of(column) for n, column in self._kept.items()}
+        self._skipped = 0
         while self._kept and (unfit := self._short() or self._idle() or self._entangled()):
             self._drop(unfit)
-        self.steps = min(map(self._length, self._kept), default=0)
+        self.steps = self._most_steps() - self._skipped if self._kept else 0
         self.size = self.steps * len(self._kept)
 
     @property
@@ -132,6 +136,9 @@ class Columns:
     def _length(self, n: int) -> int:
         return min([len(self._kept[n]), *(len(x.values) for x in self._reads[n])])
 
+    def _most_steps(self) -> int:
+        return min(map(self._length, self._kept))
+
     def _drop(self, unfit: Collection[int]) -> None:
         for n in unfit:
             del self._reads[n]
@@ -156,8 +163,21 @@ class Columns:
         return ((x.source, n) for n, reads in self._reads.items() for x in reads if x.source is not None)
 
     def _entangled(self) -> set[int]:
-        """Columns that must leave, since the loop would else wait for something that waits for the loop."""
-        steps = min(map(self._length, self._kept))
+        """Columns that must leave, since the loop would else wait for something that waits for the loop.
+
+        A first step may read its own result in place of a carry. The loop then only starts later.
+        """
+        steps, self._skipped = self._most_steps(), 0
+        if not (unfit := self._waiting(steps)):
+            return unfit
+        delay = max(x.delay for reads in self._reads.values() for x in reads)
+        for skipped in range(1, min(delay, steps - self._least) + 1):
+            if not self._waiting(steps - skipped):
+                self._skipped = skipped
+                return set()
+        return unfit
+
+    def _waiting(self, steps: int) -> set[int]:
         # For each value, a bit for every column that it follows from by a way that leaves the loop.
         origins: dict[Value | None, int] = {}
         for item in self._order:
@@ -175,6 +195,29 @@ class Columns:
                 awaited |= bits
         stateless = {n for n in self._kept.keys() - self._stateful() if awaited >> n & 1}
         return stateless or _reached(waiting, self._links())
+
+
+def _without_odd_ends(columns: Sequence[Column]) -> list[Column]:
+    """Drops a column's last node while that reads from outside what the node before reads from a column.
+
+    A column of a loop that runs the other way would never stop losing nodes. It keeps them all.
+    """
+    ends = [0] * len(columns)
+    inside = {node for column in columns for node in column}
+    late = {node for column in columns for node in column[:_MAX_DELAY]}
+
+    def is_odd(column: Column, end: int) -> bool:
+        if end == _MAX_ODD + 1 or end + 1 == len(column):
+            return False
+        pairs = zip(column[end].inputs, column[end + 1].inputs, strict=True)
+        return any(x and y and x.producer not in inside and y.producer in late for x, y in pairs)
+
+    while odd := [n for n, column in enumerate(columns) if is_odd(column, ends[n])]:
+        for n in odd:
+            inside.remove(node := columns[n][ends[n]])
+            late.discard(node)
+            ends[n] += 1
+    return [column[end:] if end <= _MAX_ODD else column for column, end in zip(columns, ends, strict=True)]
 
 
 def _count(flags: Iterable[bool]) -> int:

@@ -22,12 +22,16 @@ class Matching:
         self._after: dict[Node, Node] = {earlier: later}
         self._kinds, self._users = kinds, users
         self._backward, self._forward = deque([later]), deque([later])
-        # Operands have an order and users have none, so operands settle all that they can first.
-        while self._backward or self._forward:
+        # Operands have an order and users have none, so operands settle all that they can first. Users that
+        # look the same, such as two Shape nodes of one tensor, wait until nothing else can tell them apart.
+        tied = deque[Node]()
+        while self._backward or self._forward or tied:
             if self._backward:
                 self._match_operands(self._backward.popleft())
-            else:
-                self._match_users(self._forward.popleft())
+            elif not self._forward:
+                self._match_users(tied.popleft(), guesses=True)
+            elif not self._match_users(node := self._forward.popleft(), guesses=False):
+                tied.append(node)
 
     def columns(self) -> list[Column]:
         columns = [[node] for node in self.before if node not in self._after]
@@ -58,8 +62,9 @@ class Matching:
             ):
                 self._match(earlier, later)
 
-    def _match_users(self, node: Node) -> None:
-        kinds = self._kinds
+    def _match_users(self, node: Node, *, guesses: bool) -> bool:
+        """Gives False if it has left a user whose rivals tie."""
+        kinds, is_done = self._kinds, True
         for old, new in zip(self.before[node].outputs, node.outputs, strict=True):
             if not (waiting := [x for x in self._users[new] if x not in self.before and x in kinds]):
                 continue
@@ -70,8 +75,13 @@ class Matching:
             for later in waiting:
                 rivals = free.get((kinds[later], later.inputs.index(new)), [])
                 likeness = [self._likeness(x, later) for x in rivals[:_RIVALS]]
-                if likeness and max(likeness) >= 0:
-                    self._match(rivals.pop(likeness.index(max(likeness))), later)
+                if (best := max(likeness, default=-1)) < 0:
+                    continue
+                if guesses or likeness.count(best) == 1:
+                    self._match(rivals.pop(likeness.index(best)), later)
+                else:
+                    is_done = False
+        return is_done
 
     def _likeness(self, earlier: Node, later: Node) -> int:
         """How many of their operands agree, or -1 if the matches so far rule them out."""
