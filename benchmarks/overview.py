@@ -9,7 +9,7 @@ from harness.page import NO_LOSSES, PAGES, Comparison, Summary, markdown_table, 
 
 #: The order of the table. A page's name begins with the name of its suite.
 SUITES = (
-    *("cpu-models", "varied-lengths", "streams", "cpu-layers", "cpu-training", "cpu-linear"),
+    *("cpu-models", "varied-lengths", "unrolled", "streams", "cpu-layers", "cpu-training", "cpu-linear"),
     *("cpu-unedited", "gpu-unedited"),
     *("low-precision", "matrix-units", "cpu-self", "pool-threads"),
     *(
