@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from recurro.compiler.debug import CODE, GRAPHS, PASSES, trace
 from recurro.compiler.devices import Engine
-from recurro.engines.engine import Compiled, KernelReport
+from recurro.engines.engine import RECURRENT_KINDS, Compiled, KernelReport
 from recurro.engines.reference import ReferenceEngine
 from recurro.ir.dims import Symbol, forget_answers
 from recurro.ir.dtype import Array, DType
@@ -32,6 +32,7 @@ from recurro.passes.differentiate import derive, has_derivatives
 from recurro.passes.fit.fitting import fit_to_cpu, fit_to_gpu
 from recurro.passes.hoist.linear import ChunkTarget, ChunkVerdict, chunk_linear_scans
 from recurro.passes.ranges import narrow_ranges
+from recurro.passes.reroll.walking import rolled_scans
 from recurro.passes.rules.combine import COMBINE
 from recurro.passes.rules.narrow import WEIGHT_DTYPES, narrow_weights
 from recurro.passes.rules.rounding import has_bfloat16_factors, round_factors
@@ -114,6 +115,7 @@ def run_passes(
     if isinstance(start, Request):
         graph, signature = specialise(*start)
         unit = watch.graph("specialise", Unit(graph, signature, Guards(start.hints, signature.guards)))
+        watch.note_rolled(rolled_scans(graph))
         del graph  # Each graph is freed, with the weights that it folded, once the next pass has replaced it.
     else:
         unit = start
@@ -185,6 +187,14 @@ def _with_verdict(kernel: KernelReport, verdicts: Verdicts) -> KernelReport:
     )
 
 
+def _with_origin(kernel: KernelReport, rolled: Mapping[frozenset[int], int]) -> KernelReport:
+    """Notes that a loop has been made of a repeat."""
+    found = [steps for sources, steps in rolled.items() if not sources.isdisjoint(kernel.sources)]
+    if not found or kernel.kind not in RECURRENT_KINDS:
+        return kernel
+    return replace(kernel, note="; ".join(filter(None, (f"rolled from {max(found):,} steps", kernel.note))))
+
+
 def generate(graph: IRGraph, signature: Signature, engine: Engine, verdicts: Verdicts = _NONE) -> Compiled:
     """Gives an engine's code for a graph of primitives that needs no more passes."""
     unit = Unit(graph, signature, Guards(), verdicts=verdicts)
@@ -200,6 +210,16 @@ class _Watch:
 
     def __init__(self) -> None:
         self._start, self._verifies = time.perf_counter(), os.environ.get("RECURRO_VERIFY") == "1"
+        self._rolled: Mapping[frozenset[int], int] = {}
+
+    def note_rolled(self, steps: Mapping[frozenset[int], int]) -> None:
+        """Takes the steps of the scans that were made of repeats, by their sources."""
+        self._rolled = steps
+        if steps:
+            scans = ", ".join(
+                f"{len(sources):,} nodes in {count:,} steps" for sources, count in steps.items()
+            )
+            trace(PASSES, lambda: f"recurro: reroll: {scans}")
 
     def graph(self, name: str, unit: Unit) -> Unit:
         """Also brings the signature's outputs and guards up to date."""
@@ -222,7 +242,7 @@ class _Watch:
         guards = ", ".join(map(str, unit.signature.guards)) or "none"
         self._say(engine.name, lambda: f"{len(compiled.kernels)} kernels", lambda: f"guards: {guards}")
         trace(CODE, lambda: compiled.code)
-        kernels = tuple(_with_verdict(x, unit.verdicts) for x in compiled.kernels)
+        kernels = tuple(_with_origin(_with_verdict(x, unit.verdicts), self._rolled) for x in compiled.kernels)
         return unit._replace(compiled=compiled._replace(kernels=kernels))
 
     def _say(self, name: str, size: Callable[[], str], text: Callable[[], str]) -> None:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from recurro.lower.kernels import Program, Rewrites
     from recurro.lower.translate.block import LoweringOptions
 
+#: The kinds of kernel that only a recurrence has. The last two are the reference engine's.
+RECURRENT_KINDS = ("recurrence", "loop", "scan", "while")
+
 
 @dataclass(frozen=True)
 class KernelReport:

@@ -9,7 +9,7 @@ _WORDS = ("vjp", "jvp")
 
 
 class Derivation(NamedTuple):
-    """The attributes of a `JacobianProduct`."""
+    """The attributes of a `Derivative`."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]

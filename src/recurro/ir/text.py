@@ -9,7 +9,7 @@ A symbol whose bounds are not the usual ones is declared at the top, as `s0 = sy
 The tests parse this form, in `tests/support/ir_parser.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 from typing import Any
 
@@ -21,7 +21,7 @@ from recurro.ir.graph import IRGraph, Node, Value
 
 
 def to_text(graph: IRGraph, *, max_elements: int | None = None) -> str:
-    """A constant of more than `max_elements` is printed as `...`, and then the text does not parse."""
+    """With `max_elements`, longer constants and lists of sources get a `...`, and the text does not parse."""
     printer = _Printer(max_elements)
     lines = list(printer.graph("main", graph))
     unusual = (symbol for symbol in printer.symbols if symbol != Symbol(symbol.name))
@@ -49,7 +49,7 @@ class _Printer:
         arguments += (self._names[value] for value in node.operands)
         arguments += (f"{key}={self._literal(value)}" for key, value in node.attributes.items())
         if node.sources:
-            arguments.append(f"sources={{{', '.join(map(str, sorted(node.sources)))}}}")
+            arguments.append(f"sources={{{self._numbers(node.sources)}}}")
         op = f"{node.op}_" if node.regions and node.op != "scan" else node.op  # `if` and `while` are Python's
         declared, call = list(map(self._declare, node.outputs)), f"{op}({', '.join(arguments)})"
         if len(declared) == 1:
@@ -57,6 +57,10 @@ class _Printer:
         else:
             yield from declared
             yield f"[{', '.join(self._names[value] for value in node.outputs)}] = {call}"
+
+    def _numbers(self, numbers: Collection[int]) -> str:
+        shown = sorted(numbers)[: self._max_elements]
+        return ", ".join([*map(str, shown), *["..."] * (len(shown) < len(numbers))])
 
     def _declare(self, value: Value) -> str:
         name = self._names.setdefault(value, f"v{len(self._names)}")

@@ -17,7 +17,7 @@ from recurro.ops.loops.room import keeping_checks
 def expand_node(builder: Builder, node: Node, items: dict[Value, Item]) -> None:
     """`items` holds its operands, and gets its results. An error names the node."""
     operands = [None if value is None else items[value] for value in node.inputs]
-    with _working_on(builder, node):
+    with working_on(builder, node):
         if node.op == FOREIGN:
             raise UnsupportedError(node.attributes["reason"])
         if node.op == DEFINED:
@@ -57,7 +57,8 @@ def _expand_graph(builder: Builder, graph: IRGraph, inputs: Sequence[Item]) -> l
 
 
 @contextmanager
-def _working_on(builder: Builder, node: Node) -> Iterator[None]:
+def working_on(builder: Builder, node: Node) -> Iterator[None]:
+    """What is built meanwhile does the node's work, and an error names it."""
     outer = builder.sources
     builder.sources = node.sources or outer
     try:

@@ -17,9 +17,9 @@ from recurro.ir.source import Source, TensorInfo
 from recurro.ops.builder import Tensor
 from recurro.ops.expansion import expand_node
 from recurro.ops.folding import known_value
-from recurro.ops.items import Item
 from recurro.ops.primitives import Sort
 from recurro.ops.scaled import CompositeBuilder
+from recurro.passes.reroll.walking import Rerolling
 
 #: Within one part in so many of a graph's nodes, starting again at once costs less than a second whole walk.
 _EARLY_PART = 8
@@ -49,16 +49,20 @@ def specialise(
         graph, types = checked.pop(), [TensorType(port.dtype, port.shape) for port in ports]
         if not baked and types == [x.type for x in graph.inputs]:
             return graph, Signature(ports, _outputs(source, graph))
+    rolls = True
     while True:
         walk = _Walk(ports, Guards(hints), () if read is None else set(range(len(ports))) - set(varying))
         try:
-            graph = walk.run(source.graph, baked or {})
+            graph = walk.run(source.graph, baked or {}, rolls=rolls)
         except _PinInputs as request:
             assert read is not None
             ports = tuple(
                 _pinned(port, read(n), walk.guards) if n in request.positions else port
                 for n, port in enumerate(ports)
             )
+            continue
+        except _Unroll:
+            rolls = False
             continue
         except _SolveSizes:
             pass
@@ -80,17 +84,21 @@ def check_declared(source: Source) -> IRGraph | None:
     If the inputs are floats of fixed shapes and it has passed over nothing, it gives the specialised graph.
     """
     walk = _Walk((), Guards(), ())
-    items: dict[Value, Item] = {}
+    rerolling = Rerolling(walk, only_checks=True)
+    items = rerolling.items
     for position, (info, value) in enumerate(zip(source.inputs, source.graph.inputs, strict=True)):
         if info.shape is not None and not (info.sequence or info.optional):
             with suppress(UnsupportedError):
                 items[value] = walk.input(_declared_type(info, position), info.name)
-    for node in source.graph.pruned().nodes:
+    for node in rerolling.nodes(source.graph):
         if all(value in items for value in node.operands):
             with suppress(UnsupportedError):
                 expand_node(walk, node, items)
-    ends = [items.get(value) for value in (*source.graph.inputs, *source.graph.outputs)]
-    tensors, count = [x for x in ends if isinstance(x, Tensor)], len(source.inputs)
+    ends, count = (*source.graph.inputs, *source.graph.outputs), len(source.inputs)
+    try:
+        tensors = [x for value in ends if value in items and isinstance(x := items[value], Tensor)]
+    except UnsupportedError:
+        return None
     is_fixed = all(x.dtype.is_float and all(isinstance(d, int) for d in x.shape) for x in tensors[:count])
     return walk.finish(tensors[count:]) if is_fixed and len(tensors) == len(ends) else None
 
@@ -106,6 +114,10 @@ class _SolveSizes(Exception):
     """Abandons a walk that has hardly begun, for one in which the sizes that it has equated are one."""
 
 
+class _Unroll(Exception):
+    """Abandons a walk, for one that leaves repeats as they are, since an op needs to know a step's result."""
+
+
 class _Walk(CompositeBuilder):
     """The builder for one walk over a source graph."""
 
@@ -117,21 +129,22 @@ class _Walk(CompositeBuilder):
         #: Of the outermost node being expanded: the values that it reads itself, and its number.
         self._direct: set[Value] = set()
         self._position = 0
+        self._rerolling = Rerolling(self)
 
-    def run(self, source: IRGraph, baked: Mapping[int, Array]) -> IRGraph:
-        items: dict[Value, Item] = {}
+    def run(self, source: IRGraph, baked: Mapping[int, Array], *, rolls: bool) -> IRGraph:
+        items = self._rerolling.items
         for value, port, tensor in zip(source.inputs, self._ports, self._inputs, strict=True):
             if port.values is not None:
                 elements = np.array(port.values, object).reshape(tuple(map(self.guards.fix, port.shape)))
                 tensor = self.constant(elements, port.dtype)
             items[value] = tensor
         items.update((source.inputs[n], self.constant(array)) for n, array in baked.items())
-        nodes, symbols, seen = source.pruned().nodes, Signature(tuple(self._ports)).symbols, 0
-        for number, node in enumerate(nodes):
+        symbols, seen = Signature(tuple(self._ports)).symbols, 0
+        for number, node in enumerate(self._rerolling.nodes(source) if rolls else source.pruned().nodes):
             self._direct = {x.value for value in node.operands if isinstance(x := items[value], Tensor)}
             self._position = min(node.sources, default=0)
             expand_node(self, node, items)
-            if symbols and number < len(nodes) // _EARLY_PART:
+            if symbols and number < len(source.nodes) // _EARLY_PART:
                 guards = self.guards.recorded
                 if _solve(guards[seen:], symbols):
                     raise _SolveSizes
@@ -150,6 +163,8 @@ class _Walk(CompositeBuilder):
 
     def _discover(self, tensor: Tensor) -> None:
         """Asks for another walk if `tensor` follows from small integer inputs alone."""
+        if (doubtful := self._rerolling.doubtful) and not doubtful.isdisjoint(self.lineage(tensor)):
+            raise _Unroll
         roots = self.roots(tensor) if self._readable else None
         positions = {n for n, x in enumerate(self._inputs) if roots and x.value in roots}
         if not roots or len(positions) < len(roots) or not all(map(self._is_pinnable, positions)):

@@ -10,9 +10,9 @@ from support.layers import Layer
 
 def chain(count, name="n"):
     """That many products, each followed by a node that is folded."""
-    steps = (f"a{n} = MatMul(x{n}, w) x{n + 1} = Identity(a{n})" for n in range(count))
+    steps = (f"a{n} = MatMul(x{n}, w{n}) x{n + 1} = Identity(a{n})" for n in range(count))
     text = f"g (float[2, 8] x0) => (float[2, 8] y) {{ {' '.join(steps)} y = Neg(x{count}) }}"
-    model = parse_model(text, {"w": np.eye(8, dtype=np.float32)[::-1].copy()})
+    model = parse_model(text, {f"w{n}": np.eye(8, dtype=np.float32)[::-1] * (n + 1) for n in range(count)})
     for n, node in enumerate(model.graph.node):
         node.name = f"{name}{node.op_type}{n}"
     return recurro.compile(model).explain()

@@ -7,7 +7,7 @@ from typing import Any
 
 from recurro.compiler.segments.placement import label
 from recurro.compiler.segments.segment import PlacedKernel
-from recurro.engines.engine import KernelReport
+from recurro.engines.engine import RECURRENT_KINDS, KernelReport
 from recurro.ir.graph import IRGraph, Node
 from recurro.ops.composite import display_op, is_listed
 from recurro.tables import counted, shortened, table, wrapped
@@ -19,8 +19,6 @@ MOST_ROWS, MOST_CAUSES = 30, 5
 _STANDARD_OPS = {"rnn", "lstm", "gru", "dynamic_quantized_lstm", "layer", "cumsum", "cumprod"}
 _RECURRENT_OPS = _STANDARD_OPS | {"scan", "batched_scan", "masked_scan", "packed_scan", "loop"}
 _RECURRENT_OPS |= {"linear_attention", "windowed_linear_attention", "gated_delta_net"}
-#: The kinds that only a recurrence has. The last two are the reference engine's.
-_RECURRENT_KINDS = ("recurrence", "loop", "scan", "while")
 
 
 @dataclass(frozen=True)
@@ -211,7 +209,7 @@ def explain(
                 recurrences.append(
                     RecurrenceEntry(" + ".join(map(label, own)), name, True, "", [], report.chunk)
                 )
-        elif report.kind in _RECURRENT_KINDS or (cells and report.kind in ("host", "fallback")):
+        elif report.kind in RECURRENT_KINDS or (cells and report.kind in ("host", "fallback")):
             reason = report.obstacle
             if not reason and report.kind != "recurrence":
                 refusals = (x for cell in cells for x in why.get(cell.sources, ()))

@@ -21,7 +21,7 @@ from recurro.passes.rules.simplify import unrepeated
 WEIGHT_DTYPES: Mapping[str | None, DType] = {"fp16": DType.F16, "bf16": DType.BF16}
 
 #: The operands that may be weights, of the source ops that multiply.
-_FACTORS = {
+FACTORS = {
     **dict.fromkeys(("matmul", "gemm", "einsum"), slice(0, 2)),
     **dict.fromkeys(("conv", "convolution", "conv_transpose"), slice(1, 2)),
     **dict.fromkeys(("rnn", "lstm", "gru"), slice(1, 3)),
@@ -81,7 +81,7 @@ def check_range(source: IRGraph, precision: str | None) -> None:
     }
     seen: set[Value] = set()
     for node in source.pruned().walk():
-        factors = node.inputs[_FACTORS.get(node.op, slice(0))]
+        factors = node.inputs[FACTORS.get(node.op, slice(0))]
         for name, array in (found for x in factors if x for found in _stored(x, outside, seen)):
             if array.dtype == np.float32 and not _fits(array, dtype):
                 largest = np.abs(array[np.isfinite(array)]).max()
