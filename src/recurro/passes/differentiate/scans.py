@@ -103,7 +103,7 @@ class _Derivative:
         body, parts, rows = self._body, self._parts, self._rows
         each_step = [g for n, g in body.gradients.items() if n < self._op.carries + self._op.sequences]
         stacked = (*body.outputs, *self._saved, *each_step, *parts.stacked, *parts.accumulated)
-        summed = (x for term in parts.summed_later for x in _factors(term))
+        summed = (x for term in parts.summed_later if term not in parts.images for x in _factors(term))
         return all(map(rows.lead, stacked)) and not any(map(rows.have_met, summed))
 
     def forward(self) -> list[Tensor]:
@@ -293,6 +293,8 @@ class _AllSteps:
         clean: Collection[Value],
     ) -> None:
         self._op, self._body, self._rows, self._clean = op, body, rows, set(clean)
+        #: A sum that has a stack of its own is taken from that, since its factors may have none.
+        self._given = set(stacks)
         self._known = {
             v: Members(cast(reshape(x, (op.steps, *v.shape)), v.dtype), 0) for v, x in stacks.items()
         }
@@ -309,7 +311,7 @@ class _AllSteps:
     def summed(self, value: Value) -> Tensor:
         factors, node = _factors(value), value.producer
         assert node is not None
-        if factors == (value,):
+        if factors == (value,) or value in self._given:
             return reduce("add", self.stack(value), [0], keep=False)
         if node.op == p.Matmul.name:
             return summed_product(self.stack(factors[0]), self.stack(factors[1]), [0])
