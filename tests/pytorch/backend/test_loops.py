@@ -92,7 +92,7 @@ def two_frames_a_step(net, x, h):
 
 @loop(T, quick=True)
 def writes_into_out(net, x, h):
-    out, other = torch.zeros(B, T + 1, H), x.new_empty(T, 2, B, H)
+    out, other = torch.zeros(B, T + 1, H, device=x.device), x.new_empty(T, 2, B, H)
     for t in range(T):
         h = net.step(x[t], h)
         out[:, t + 1] = h
@@ -151,7 +151,7 @@ def an_input_that_changes_afterwards(net, x, h):
 
 @loop(T)
 def numbers_that_follow_the_step(net, x, h):
-    lengths = torch.tensor([2, T, 4])
+    lengths = torch.tensor([2, T, 4], device=x.device)
     for t in range(T):
         new = net.step(x[t] * 0.9**t, h) / (t + 1)
         h = torch.where((t < lengths)[:, None], new, h)
@@ -258,7 +258,7 @@ def a_state_that_is_transposed(net, x, h):
 
 @loop(T)
 def complex_numbers(net, x, h):
-    z, turn, ys = torch.zeros(B, H, dtype=torch.cfloat), torch.polar(h.sigmoid(), h), []
+    z, turn, ys = h.new_zeros(B, H, dtype=torch.cfloat), torch.polar(h.sigmoid(), h), []
     for x_t in x:
         ys.append(z := turn * z + net.w(x_t))
     return torch.stack(ys).abs()
@@ -306,5 +306,5 @@ def test_so_it_does_without_gradients(function, scans):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("function", "scans"), [pytest.param(*x.values, id=x.id) for x in LOOPS])
 def test_so_it_does_on_a_gpu(function, scans):
-    with torch.device("cuda"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert check(Net(function), *inputs("cuda")) == (scans, [])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert check(Net(function).cuda(), *inputs("cuda")) == (scans, [])
