@@ -31,7 +31,7 @@ from recurro.ir.dtype import DType
 from recurro.lower.kernels import Contraction, Product, Store
 from recurro.lower.offsets import flat, points
 from recurro.lower.scalar import Buffer, Load, Sum, new_axis
-from recurro.runtime.cuda.commands import GpuTarget, Repeat
+from recurro.runtime.cuda.commands import GpuTarget, Repetition
 
 #: How often a kernel runs in a trial, and how many blockings are timed: the best, and a sample of the next.
 REPEATS, BEST, SAMPLED, NEAR = 12, 3, 4, 20
@@ -68,17 +68,17 @@ class Problem(NamedTuple):
         kept = [x for x in loop.commands if isinstance(x, Generated) and x.note.startswith("bulk")]
         return shapes[0], [replace(loop, commands=kept)]
 
-    def _loop(self, target: GpuTarget) -> Repeat[Job]:
+    def _loop(self, target: GpuTarget) -> Repetition[Job]:
         if self.cell != "product":
             layer = FittedLayer(self.cell, self.precision, self.is_backward, REPEATS, self.rows, self.hidden)
             prepared = layer.recurrence(target)
             jobs = stepwise.stepwise_jobs(prepared.stepwise, prepared.cores, layer.context(target))
-            return next(x for x in jobs if isinstance(x, Repeat))
+            return next(x for x in jobs if isinstance(x, Repetition))
         row, k, unit = map(new_axis, ("row", "k", "unit"), (self.rows, self.hidden, self.columns))
         x, w, y = (Load(Buffer(DType.F32, points(a)), flat(a)) for a in ((row, k), (unit, k), (row, unit)))
         stores = (Store(y.buffer, y.offset, Sum(0, zero(DType.F32))),)
         kernel = Contraction((), (row,), unit, (Product((k,), x, {0: w}),), stores)
-        return Repeat(new_axis("again", REPEATS), None, bulk.bulk_jobs(kernel, None, CudaContext(target)))
+        return Repetition(new_axis("again", REPEATS), None, bulk.bulk_jobs(kernel, None, CudaContext(target)))
 
     def trials(self, target: GpuTarget, known: Container[str]) -> Iterator[Trial]:
         shape, _ = self.jobs(target)

@@ -18,7 +18,7 @@ from recurro.frontends.torch.effects.footprint import (
 )
 from recurro.frontends.torch.free_numbers import vector_of
 from recurro.frontends.torch.internals import is_in_forward_mode
-from recurro.frontends.torch.leftovers import Leftovers
+from recurro.frontends.torch.leftovers import KeptValues
 from recurro.frontends.torch.nests import Nest, flatten
 from recurro.frontends.torch.precedents import Precedent
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -58,7 +58,7 @@ class KnownCall:
     #: The code that the test covers.
     codes: Codes
     device: str
-    leftovers: Leftovers
+    leftovers: KeptValues
     #: The input with the script's numbers, if it has any.
     numbers: list[torch.Tensor]
     #: Each with the types of the tensors that the cell held.

@@ -12,7 +12,7 @@ from recurro.ir.dims import Symbol
 from recurro.ops import primitives as p
 from recurro.ops.array import narrow, split
 from recurro.passes.convolved import in_place_operands
-from recurro.runtime.cuda.commands import Repeat
+from recurro.runtime.cuda.commands import Repetition
 from support.conv_cells import conv_gru
 from support.random_graphs import Draft
 
@@ -104,7 +104,7 @@ def test_a_cell_has_two_kernels_in_a_step_and_packs_its_weights_once(blocking, g
     blocking(by="threads", parts=1)
     draft = Draft()
     compiled = draft.check(conv_gru(draft, (2, 3, 4, 5), 6), CudaEngine(), rewrite=in_place_operands)
-    (loop,) = (x for x in compiled.executable._launches.commands if isinstance(x, Repeat))
+    (loop,) = (x for x in compiled.executable._launches.commands if isinstance(x, Repetition))
     assert len(loop.commands) == 2
 
 

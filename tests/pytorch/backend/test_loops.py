@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch._higher_order_ops.associative_scan import associative_scan  # noqa: E402
 
 import recurro.torch  # noqa: E402
 from support.compiled_loops import check  # noqa: E402
@@ -223,7 +224,7 @@ def a_first_state_like_the_first_input(net, x, h):
     v = None
     for x_t in x:
         current = net.w(x_t)
-        if v is None:
+        if v == None:  # noqa: E711
             v = torch.zeros_like(current)
             v.requires_grad = True
         v = 0.9 * v + current
@@ -264,6 +265,15 @@ def complex_numbers(net, x, h):
     return torch.stack(ys).abs()
 
 
+@loop(2 * T - 1)
+def an_associative_scan(net, x, h):
+    def combine(left, right):
+        return left[0] * right[0], right[0] * left[1] + right[1]
+
+    x = torch.cat([x, -x]).transpose(0, 1)
+    return associative_scan(combine, (net.w(x).sigmoid(), x), -2, reverse=True, combine_mode="generic")[1]
+
+
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, v, slope):
@@ -283,6 +293,14 @@ def a_surrogate_gradient(net, x, h):
         h = 0.8 * h + x_t + net.w(spikes[-1])
         spikes.append(Spike.apply(h, 5.0))
     return torch.stack(spikes), h
+
+
+@loop(T)
+def a_surrogate_of_a_first_state_without_gradients(net, x, h):
+    v = torch.zeros_like(h)
+    for x_t in x:
+        v = 0.8 * v + net.w(x_t) - Spike.apply(v - 0.1, 5.0)
+    return v
 
 
 def inputs(device="cpu"):

@@ -11,7 +11,7 @@ from recurro.engines.cuda.writer import CudaWriter
 from recurro.ir.dims import Dim, maximum
 from recurro.lower.footprint import Footprint
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.commands import BySize, Multiply, Repeat
+from recurro.runtime.cuda.commands import BySize, Multiply, Repetition
 
 _MOST_MAPS = 16
 #: A map is moved ahead past at most this many launches, since its result takes memory from then on.
@@ -69,7 +69,7 @@ def _leaves(job: Job) -> Iterator[Generated | Multiply[Buffer]]:
     match job:
         case BySize(_, parts) | Chunked(_, _, parts):
             yield from (leaf for _, jobs in parts for inner in jobs for leaf in _leaves(inner))
-        case Repeat(_, _, jobs):
+        case Repetition(_, _, jobs):
             yield from (leaf for inner in jobs for leaf in _leaves(inner))
         case _:
             yield job

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from recurro.ir.dims import Dim, Symbol
 from recurro.lower.kernels import Map
 from recurro.lower.scalar import Buffer
-from recurro.runtime.cuda.commands import BySize, Geometry, Multiply, Repeat, StepChunk
+from recurro.runtime.cuda.commands import BySize, Geometry, Multiply, Repetition, StepChunk
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Chunked:
     note: str
 
 
-Job: TypeAlias = Generated | Multiply[Buffer] | BySize["Job"] | Repeat["Job"] | Chunked
+Job: TypeAlias = Generated | Multiply[Buffer] | BySize["Job"] | Repetition["Job"] | Chunked
 
 
 def parted(jobs: Iterable[Job]) -> tuple[list[Job], list[Job]]:

@@ -33,7 +33,7 @@ from recurro.runtime.cuda.commands import (
     Matrix,
     Multiply,
     Pipeline,
-    Repeat,
+    Repetition,
 )
 
 _STEPWISE = "kernels for each step"
@@ -119,7 +119,7 @@ class LaunchLister:
             number, body = len(self.reports) - 1, self.commands(step.steps)
             self._loops.pop()
             packing = self.commands_for(with_shared_launches([ahead])[0], number)
-            return [*packing, Repeat(step.counter, condition, body, step.sizes, step.measured)]
+            return [*packing, Repetition(step.counter, condition, body, step.sizes, step.measured)]
         if isinstance(step, Branch):
             self._report(step, "chosen by the host")
             sides = self.commands(step.then), self.commands(step.otherwise)
@@ -181,8 +181,8 @@ class LaunchLister:
                 return Launch(kernel, job.name, job.geometry, job.blocks, places, written, aligned, job.sizes)
             case BySize(size, choices):
                 return BySize(size, tuple((n, self.commands_for(jobs, kernel)) for n, jobs in choices))
-            case Repeat(counter, _, jobs):
-                return Repeat(counter, None, self.commands_for(jobs, kernel))
+            case Repetition(counter, _, jobs):
+                return Repetition(counter, None, self.commands_for(jobs, kernel))
             case Chunked(chunk, length, lanes):
                 self.longest[chunk.steps] = substitute(chunk.steps.high, self.longest)
                 return Pipeline(chunk, length, tuple(self._lane(jobs, kernel + n) for n, jobs in lanes))
@@ -212,7 +212,7 @@ def _note(jobs: Iterable[Job], kernel: int) -> str:
                 return ", or ".join(
                     filter(None, dict.fromkeys(_note(choice, kernel) for _, choice in choices))
                 )
-            case Repeat(_, _, inner):
+            case Repetition(_, _, inner):
                 return f"{_STEPWISE} ({_note(inner, kernel) or 'maps'})"
             case Chunked(_, _, lanes, text):
                 own = _note((inner for n, lane in lanes if n == kernel for inner in lane), kernel)

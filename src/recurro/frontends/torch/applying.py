@@ -22,7 +22,7 @@ from recurro.frontends.torch.functions import is_differentiable, with_backward
 _DEEPEST = 2
 
 
-class Passes:
+class FunctionModes:
     """The modes in which a trace runs a Function's two passes. These suit a recorder."""
 
     def wants_backward(self, arguments: Sequence[torch.Tensor]) -> bool:
@@ -39,7 +39,7 @@ class Passes:
         raise UnsupportedError(f"cannot trace the autograd.Function {name}: it has no backward")
 
 
-class ForwardOnly(Passes):
+class ForwardOnly(FunctionModes):
     """For a file, which holds no gradients."""
 
     def wants_backward(self, arguments: Sequence[torch.Tensor]) -> bool:
@@ -47,7 +47,7 @@ class ForwardOnly(Passes):
 
 
 class _Thread(threading.local):
-    passes: Passes | None = None
+    passes: FunctionModes | None = None
     depth = 0
 
 
@@ -56,7 +56,7 @@ _users = 0
 
 
 @contextlib.contextmanager
-def intercepted(passes: Passes) -> Iterator[None]:
+def intercepted(passes: FunctionModes) -> Iterator[None]:
     """Meanwhile this thread's Functions run as plain Python. Those of other threads are left to torch."""
     global _users
     outer, _thread.passes = _thread.passes, passes
@@ -96,7 +96,7 @@ def _apply(kind: Any, *arguments: Any, **named: Any) -> Any:
     return applied(_thread.passes, kind, arguments, named)
 
 
-def applied(passes: Passes, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def applied(passes: FunctionModes, kind: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """What `kind.apply` returns."""
     takes_context = kind.setup_context is Function.setup_context
     if named:
@@ -128,7 +128,7 @@ def applied(passes: Passes, kind: Any, arguments: tuple[Any, ...], named: dict[s
     return tuple(made) if isinstance(returned, tuple) else made[0]
 
 
-def _backward(passes: Passes, kind: Any, context: _Context, seeds: tuple[Any, ...]) -> Sequence[Any]:
+def _backward(passes: FunctionModes, kind: Any, context: _Context, seeds: tuple[Any, ...]) -> Sequence[Any]:
     backward, count = kind.backward if kind.vjp is Function.vjp else kind.vjp, len(context.needs_input_grad)
     _thread.depth += 1
     try:

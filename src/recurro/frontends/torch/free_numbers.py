@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from recurro.frontends.torch.recorder import unrecorded_calls
-from recurro.frontends.torch.scalars import Scalar, takes_scalar
+from recurro.frontends.torch.scalars import NumberTensor, takes_scalar
 from recurro.frontends.torch.script import FREE, Code, Key, Place, Script, decoded
 
 
@@ -68,7 +68,7 @@ def filled(script: Script, numbers: Sequence[Code]) -> Script:
 def reading(script: Script, vector: torch.Tensor) -> Script:
     """The script to trace, whose numbers are the elements of a tensor."""
     kinds = [script.calls[n].key.code_at(at)[1] for n, at in script.free]
-    return filled(script, [(object, Scalar(vector[n], kind)) for n, kind in enumerate(kinds)])
+    return filled(script, [(object, NumberTensor(vector[n], kind)) for n, kind in enumerate(kinds)])
 
 
 def vector_of(numbers: Sequence[Code], device: torch.device) -> torch.Tensor:

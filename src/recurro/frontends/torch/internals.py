@@ -13,7 +13,7 @@ from recurro.errors import UnsupportedError
 #: By module, the paths of attributes in it.
 NEEDED = {
     "torch": """_add_batch_dim _remove_batch_dim _assert_async _VF _is_functional_tensor
-        amp._enter_autocast amp._exit_autocast _is_all_true
+        amp._enter_autocast amp._exit_autocast _is_all_true Tensor._is_all_true
         Tensor._make_wrapper_subclass Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         nn.RNNBase._update_flat_weights autograd._profiler_enabled autograd.forward_ad._current_level""",
     "torch._C": """_is_fwd_grad_enabled _is_any_autocast_enabled _set_grad_enabled _is_alias_of _has_storage
@@ -27,21 +27,25 @@ NEEDED = {
     "torch._C._dynamo": """eval_frame.get_eval_frame_callback guards._empty_strided_cpu
         guards._empty_strided_cuda""",
     "torch._C._functorch": "maybe_current_level is_functorch_wrapped_tensor is_legacy_batchedtensor",
-    "torch._decomp": "decomposition_table",
+    "torch._decomp": "decomposition_table decompositions.one_layer_lstm",
     "torch._dispatch.python": "enable_python_dispatcher",
-    "torch._dynamo": "config.patch",
+    "torch._dynamo": "config.patch config.allow_rnn exc.unimplemented",
     "torch._dynamo.backends.registry": "_BACKENDS",
     "torch._dynamo.comptime": "comptime",
     "torch._dynamo.guards": """install_guard _get_closure_vars
         GuardBuilder.add_python_lambda_leaf_guard_to_root""",
     "torch._dynamo.source": "ConstantSource",
-    "torch._dynamo.symbolic_convert": """InstructionTranslator.current_tx
+    "torch._dynamo.symbolic_convert": """tls compare_op_handlers InstructionTranslatorBase.maybe_has_backedge
         InstructionTranslatorBase.raise_loop_graph_break""",
+    "torch._dynamo.variables": "ConstantVariable UserFunctionVariable.call_function builtin.BuiltinVariable",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
-    "torch._dynamo.variables.builder": "VariableBuilder",
+    "torch._dynamo.variables.builder": "VariableBuilder.wrap_module",
     "torch._functorch.autograd_function": "custom_function_call",
+    "torch._dynamo.variables.misc": "AutogradFunctionVariable.call_apply",
     "torch._dynamo.variables.nn_module": "UnspecializedNNModuleVariable.call_function",
+    "torch._higher_order_ops.associative_scan": "associative_scan",
     "torch._higher_order_ops.scan": "scan",
+    "torch._ops": "OpOverload OpOverloadPacket",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
     "torch._subclasses.functional_tensor": "FunctionalTensor",
     "torch.autograd.function": "_SingleLevelFunction",
@@ -49,7 +53,7 @@ NEEDED = {
     "torch.nn.modules.module": "_global_buffer_registration_hooks",
     "torch.nn.utils.parametrize": "_cache",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
-    "torch.utils._pytree": "tree_map_only",
+    "torch.utils._pytree": "tree_leaves tree_flatten tree_unflatten tree_map_only",
     # torch 2.16 no longer has TorchScript.
     "torch.jit": "_overload_method" if hasattr(torch.jit, "script") else "",
 }

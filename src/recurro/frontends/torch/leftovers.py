@@ -22,7 +22,7 @@ from recurro.frontends.torch.script import tensors_of
 _ABSENT = object()
 
 
-class Slot(NamedTuple):
+class KeptSlot(NamedTuple):
     """A step leaves its script's tensors of these `numbers`, arranged as `nest`, at `container[key]`."""
 
     container: Any
@@ -30,7 +30,7 @@ class Slot(NamedTuple):
     nest: Nest
     numbers: tuple[int, ...]
 
-    def is_like(self, other: Slot) -> bool:
+    def is_like(self, other: KeptSlot) -> bool:
         return self.container is other.container and self[1:] == other[1:]
 
 
@@ -43,25 +43,25 @@ class Extra(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class KeptValues:
     """What a call leaves in `slots`. The `numbers` are those of the state's tensors, then of the extras."""
 
-    slots: tuple[Slot, ...] = ()
+    slots: tuple[KeptSlot, ...] = ()
     extras: tuple[Extra, ...] = ()
     numbers: tuple[Any, ...] = ()
     #: Those of the extras.
     shapes: tuple[torch.Size, ...] = ()
 
     @staticmethod
-    def of(slots: Sequence[Slot], rehearsal: Rehearsal, carried: Sequence[Extra]) -> Leftovers:
+    def of(slots: Sequence[KeptSlot], rehearsal: Rehearsal, carried: Sequence[Extra]) -> KeptValues:
         known = [*tensors_of(rehearsal.script.returned[1][1]), *(x.number for x in carried)]
         scratch = list(dict.fromkeys(n for slot in slots for n in slot.numbers if n not in known))
         extras, kept = (*carried, *map(Extra, scratch)), rehearsal.kept_tensors()
-        return Leftovers(
+        return KeptValues(
             tuple(slots), extras, (*known, *scratch), tuple(kept[x.number].shape for x in extras)
         )
 
-    def is_like(self, other: Leftovers) -> bool:
+    def is_like(self, other: KeptValues) -> bool:
         return self.numbers == other.numbers and _are_alike(self.slots, other.slots)
 
     def present(self) -> list[Any]:
@@ -84,7 +84,7 @@ class Leftovers:
         return stored
 
 
-class Writes:
+class StepWrites:
     """What one rehearsal has put in place of other values, by the `notes` of its journal."""
 
     def __init__(self, rehearsal: Rehearsal, notes: Sequence[Note]) -> None:
@@ -96,7 +96,7 @@ class Writes:
         #: The numbers of the kept tensors that may be others in the next step.
         self.varying = rehearsal.varying_kept(replaced)
         numbers = {id(x): n for n, x in rehearsal.kept_tensors().items()}
-        self.slots: list[Slot] = []
+        self.slots: list[KeptSlot] = []
         self._old: list[Any] = []
         for (_, key), (container, old) in changes.items() if self.varying else ():
             tensors: list[torch.Tensor] = []
@@ -105,11 +105,11 @@ class Writes:
             is_plain = all(x is None or type(x) in ATOMS for x in constants(nest))
             is_whole = -1 not in found and matches(container[key], nest, iter(tensors))
             if is_plain and is_whole and not self.varying.isdisjoint(found):
-                self.slots.append(Slot(container, key, nest, found))
+                self.slots.append(KeptSlot(container, key, nest, found))
                 self._old.append(old)
         self.numbers = {n for slot in self.slots for n in slot.numbers}
 
-    def is_like(self, other: Writes) -> bool:
+    def is_like(self, other: StepWrites) -> bool:
         return _are_alike(self.slots, other.slots)
 
     def undo(self) -> None:
@@ -121,7 +121,7 @@ class Writes:
                 slot.container[slot.key] = old
 
 
-def _are_alike(slots: Sequence[Slot], others: Sequence[Slot]) -> bool:
+def _are_alike(slots: Sequence[KeptSlot], others: Sequence[KeptSlot]) -> bool:
     return len(slots) == len(others) and all(any(map(slot.is_like, others)) for slot in slots)
 
 

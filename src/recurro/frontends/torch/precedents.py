@@ -11,7 +11,7 @@ from typing import Any
 from recurro.frontends.torch.effects.journal import Journal
 from recurro.frontends.torch.effects.monitoring import route_through
 from recurro.frontends.torch.effects.routes import Interrupted, Tree, grown
-from recurro.frontends.torch.leftovers import Writes
+from recurro.frontends.torch.leftovers import StepWrites
 from recurro.frontends.torch.rehearsal import Rehearsal
 from recurro.frontends.torch.script import Code
 from recurro.frontends.torch.survey import Survey
@@ -40,7 +40,7 @@ class Precedent:
         try:
             rehearsal.run(route)
             notes = list(journal.notes.values())
-            Writes(rehearsal, notes).undo()
+            StepWrites(rehearsal, notes).undo()
             is_same = route.place is self._end and rehearsal.script is self._script
             return rehearsal.numbers if is_same and not any(x.has_changed() for x in notes) else None
         except (Exception, Interrupted):  # noqa: BLE001 (the survey meets the error again)

@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.applying import Passes, applied, intercepted
+from recurro.frontends.torch.applying import FunctionModes, applied, intercepted
 from recurro.frontends.torch.effects.patches import callees_of, require_unpatched
 from recurro.frontends.torch.effects.routes import Interrupted, Watch
 from recurro.frontends.torch.free_numbers import filled, fits, numbers_at, vector_of
@@ -501,7 +501,7 @@ class Rehearsal(TorchFunctionMode):
             self.kept = {n: ref for n, ref in weak if ref() is not None}
 
 
-class _RehearsedPasses(Passes):
+class _RehearsedPasses(FunctionModes):
     """Python sees both passes run without gradients. A script stops them only in the forward pass."""
 
     def __init__(self, rehearsal: Rehearsal) -> None:

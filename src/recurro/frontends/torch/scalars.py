@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 
-class Scalar(NamedTuple):
+class NumberTensor(NamedTuple):
     """A Python number of this `kind`, int or float, whose value is in a tensor without axes."""
 
     tensor: torch.Tensor
@@ -139,7 +139,7 @@ def _form_of(function: Any) -> _Form | None:
 
 
 def takes_scalar(function: Any, place: int | str, number: Any, keywords: Sequence[str] = ()) -> bool:
-    """Whether a `Scalar` may stand for this number, at a position or a keyword of a call with `keywords`."""
+    """Whether a tensor may stand for this number, at a position or a keyword of a call with `keywords`."""
     if (form := _form_of(function)) is None or not {"out", "requires_grad"}.isdisjoint(keywords):
         return False
     name = place if isinstance(place, str) else form.order[place] if place < len(form.order) else ""
@@ -153,12 +153,12 @@ def takes_scalar(function: Any, place: int | str, number: Any, keywords: Sequenc
 
 
 def call_with_scalars(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """As `function(*args, **kwargs)`, where `takes_scalar` allows each `Scalar` among the arguments."""
+    """As `function(*args, **kwargs)`, where `takes_scalar` allows each `NumberTensor` among the arguments."""
     form, name, given = _form_of(function), function.__name__, [*args, *kwargs.values()]
     assert form is not None
     common = torch.float64 if name in _FACTORIES else _common_dtype(given)
     computed = torch.promote_types(common, torch.float32) if common.is_floating_point else common
-    tensors = [x.tensor.to(computed) if isinstance(x, Scalar) else x for x in given]
+    tensors = [x.tensor.to(computed) if isinstance(x, NumberTensor) else x for x in given]
     args, kwargs = tensors[: len(args)], dict(zip(kwargs, tensors[len(args) :], strict=True))
     writes = name.endswith("_") and not name.endswith("__")
     if form.formula is None:
@@ -177,7 +177,7 @@ def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
     """By torch's rules. Tensors with axes come first, then the others, then numbers, and a later group counts
     only if it is of a higher kind."""
     tensors = [x for x in operands if isinstance(x, torch.Tensor)]
-    kinds = {x.kind if isinstance(x, Scalar) else type(x) for x in operands}
+    kinds = {x.kind if isinstance(x, NumberTensor) else type(x) for x in operands}
     groups = [[x.dtype for x in tensors if bool(x.ndim) is has_axes] for has_axes in (True, False)]
     groups.append([torch.get_default_dtype() if float in kinds else torch.int64])
     dtypes = [functools.reduce(torch.promote_types, group) for group in groups if group]

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from recurro.frontends.torch.applying import Passes, intercepted
+from recurro.frontends.torch.applying import FunctionModes, intercepted
 from recurro.frontends.torch.effects.patches import Callee, callees_of
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.nests import sequence_of, tensors_in
 from recurro.frontends.torch.recorder import active
-from recurro.frontends.torch.scalars import Scalar, call_with_scalars
+from recurro.frontends.torch.scalars import NumberTensor, call_with_scalars
 
 Code: TypeAlias = Any
 #: The shape and the dtype of a tensor.
@@ -238,8 +238,10 @@ def called(key: Key, line: Line, tensor: Callable[[Code], Any], device: str) -> 
             stack.enter_context(autocast_to(device, key.autocast))
         if active.recorder is not None:
             stack.enter_context(active.recorder.at(line))
-            stack.enter_context(intercepted(Passes()))  # The Python of a custom op may apply a Function.
-        if any(type(x) is Scalar for x in (*args, *kwargs.values())):
+            stack.enter_context(
+                intercepted(FunctionModes())
+            )  # The Python of a custom op may apply a Function.
+        if any(type(x) is NumberTensor for x in (*args, *kwargs.values())):
             return call_with_scalars(key.function, args, kwargs)
         return key.function(*args, **kwargs)
 

@@ -23,7 +23,7 @@ from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted
 from recurro.frontends.torch.effects.watcher import Effects
 from recurro.frontends.torch.free_numbers import generalised
 from recurro.frontends.torch.layers import recorder_for
-from recurro.frontends.torch.leftovers import Extra, Leftovers, Writes
+from recurro.frontends.torch.leftovers import Extra, KeptValues, StepWrites
 from recurro.frontends.torch.rehearsal import CellCall, Rehearsal
 from recurro.frontends.torch.script import Script
 
@@ -81,7 +81,7 @@ class Survey:
         #: Whether each rehearsal was free of effects.
         self.purities: list[bool] = []
         #: What the call must leave in the cell's objects. They hold what they did before, until it does.
-        self.leftovers = Leftovers()
+        self.leftovers = KeptValues()
         #: Then also the objects that a step writes to, without what they held.
         self.touched: list[Note] = []
         self._writes_only_slots = False
@@ -159,7 +159,7 @@ class Survey:
         chosen, self.is_pure = None, False
         for t in range(max(steps, 1)):
             now = self._rehearse(step)
-            writes = Writes(now, list(self.routes[-1].journal.notes.values()))
+            writes = StepWrites(now, list(self.routes[-1].journal.notes.values()))
             effect, is_pure = self._judge(now, self.routes[-1])
             if writes.varying:
                 return self._with_slots(now, writes, effect or _KEPT, steps)
@@ -177,7 +177,7 @@ class Survey:
         assert chosen is not None
         return chosen
 
-    def _with_slots(self, first: Rehearsal, writes: Writes, effect: str, steps: int) -> Rehearsal:
+    def _with_slots(self, first: Rehearsal, writes: StepWrites, effect: str, steps: int) -> Rehearsal:
         """Goes on from a first step that keeps tensors which vary.
 
         If a second follows the same script, and only puts its own tensors in their slots, so do all others.
@@ -190,7 +190,7 @@ class Survey:
             second = self._rehearse(first.following)
         except Exception:  # noqa: BLE001 (the loop meets the error again, if it is one there)
             raise Interrupted(effect) from None
-        again = Writes(second, list(self.routes[1].journal.notes.values()))
+        again = StepWrites(second, list(self.routes[1].journal.notes.values()))
         if not second.follows(first) or not second.is_settled:
             raise FirstStepDiffers(effect)
         if lasting := self._judge(second, self.routes[1])[0]:
@@ -205,7 +205,7 @@ class Survey:
         others = any(note.has_changed() for note in self.routes[0].journal.notes.values())
         if others and steps < 2:
             raise Interrupted(effect)
-        self.leftovers, self.purities = Leftovers.of(writes.slots, first, carried), [False, False]
+        self.leftovers, self.purities = KeptValues.of(writes.slots, first, carried), [False, False]
         for rehearsal in (first, second):
             rehearsal.held = first.held
             rehearsal.kept = {n: x for n, x in rehearsal.kept.items() if n not in writes.numbers}

@@ -18,7 +18,7 @@ from recurro.runtime.cuda.commands import (
     Matrix,
     Multiply,
     Pipeline,
-    Repeat,
+    Repetition,
     places_of,
 )
 from recurro.runtime.cuda.driver.blas import BlasMatrix, Problem
@@ -94,10 +94,10 @@ class GpuCall:
                     self.seconds[command.kernel] += self.device.time(start, self.stream)
                 case Launch() | Multiply():
                     self._start(command, self.stream)
-                case Repeat(_, int(place), body, measured=Symbol() as size):
+                case Repetition(_, int(place), body, measured=Symbol() as size):
                     self.sizes[size] = self._read(place, np.int64)
                     self._in_turn(body)
-                case Repeat(counter, condition, body):
+                case Repetition(counter, condition, body):
                     for count in range(evaluate(counter.high, self.sizes) + 1):
                         if condition is not None and not self._read(condition):
                             break

@@ -95,7 +95,7 @@ class Multiply(Generic[Place]):
 
 
 @dataclass(frozen=True)
-class Repeat(Generic[Work]):
+class Repetition(Generic[Work]):
     """Runs its commands for each value of `counter`, while the bool at the place `condition` is true.
 
     Each pass first sets the `sizes`. With a `measured` symbol, that place holds its value, as an int64.
@@ -156,7 +156,7 @@ class Pipeline:
     lanes: tuple[tuple[Command, ...], ...]
 
 
-Command: TypeAlias = Launch | Multiply[int] | Repeat["Command"] | Either | BySize["Command"] | Pipeline
+Command: TypeAlias = Launch | Multiply[int] | Repetition["Command"] | Either | BySize["Command"] | Pipeline
 
 #: The size of the place that a `Multiply` may use as it likes.
 WORKSPACE_BYTES = 4 << 20
@@ -213,7 +213,7 @@ def all_commands(commands: Iterable[Command]) -> Iterator[Command]:
     for command in commands:
         yield command
         match command:
-            case Repeat():
+            case Repetition():
                 yield from all_commands(command.commands)
             case Either():
                 yield from all_commands((*command.then, *command.otherwise))

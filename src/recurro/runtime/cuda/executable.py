@@ -21,7 +21,7 @@ from recurro.runtime.cuda.commands import (
     Launch,
     LaunchList,
     Multiply,
-    Repeat,
+    Repetition,
     all_commands,
     misaligned_source,
 )
@@ -74,7 +74,9 @@ class CudaExecutable:
         commands = list(all_commands(launches.commands))
         self._functions = self._load([command for command in commands if isinstance(command, Launch)], cubins)
         self._for_misaligned: dict[str, Function] = {}
-        self._reads_data = any(isinstance(c, Either | Repeat) and c.condition is not None for c in commands)
+        self._reads_data = any(
+            isinstance(c, Either | Repetition) and c.condition is not None for c in commands
+        )
         #: The input that each output changes in place, if any.
         self._tables = {n: y.updates for n, y in enumerate(signature.outputs) if y.updates is not None}
         self._made = tuple(n for n in range(len(signature.outputs)) if n not in self._tables)

@@ -10,13 +10,13 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.recorder import active
-from recurro.frontends.torch.scalars import Scalar
+from recurro.frontends.torch.scalars import NumberTensor
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.ir.graph import IRGraph, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import Call, Flow, call_of, performed
+from recurro.torch.backend.flow import Call, CallFlow, call_of, performed
 from recurro.torch.backend.numbers import perform_with_scalars
-from recurro.torch.backend.writes import Writes
+from recurro.torch.backend.writes import InPlaceWrites
 
 
 class Refusal(Exception):
@@ -38,10 +38,10 @@ class _Instruction(NamedTuple):
     autocast: torch.dtype | None
 
 
-class Body:
+class StepBody:
     """It holds on to none of Dynamo's examples."""
 
-    def __init__(self, repeat: Repeat, flow: Flow, writes: Writes, device: torch.device) -> None:
+    def __init__(self, repeat: Repeat, flow: CallFlow, writes: InPlaceWrites, device: torch.device) -> None:
         self._graph: IRGraph = repeat.body
         self._device, self._instructions = device.type, list[_Instruction]()
         for node, last in zip(repeat.body.nodes, repeat.steps[-1], strict=True):
@@ -82,7 +82,7 @@ def _performed(each: _Instruction, operands: list[Any]) -> list[Any]:
     if each.copied is not None:
         with torch.enable_grad():  # A write under `no_grad` keeps the tensor's place in autograd.
             operands[each.copied] = operands[each.copied].clone()
-    call, has_scalars = each.call, any(type(x) is Scalar for x in operands)
+    call, has_scalars = each.call, any(type(x) is NumberTensor for x in operands)
     result = (perform_with_scalars if has_scalars else performed)(
         call.kind, call.target, *call.filled(operands)
     )

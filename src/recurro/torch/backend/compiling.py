@@ -13,8 +13,8 @@ from recurro.torch.backend.functions import applies_function
 from recurro.torch.backend.reading import read_flow
 from recurro.torch.backend.reports import report_taken
 from recurro.torch.backend.rolling import Rolling
-from recurro.torch.backend.writes import Writes
-from recurro.torch.backend.writing import Writer
+from recurro.torch.backend.writes import InPlaceWrites
+from recurro.torch.backend.writing import FlowWriter
 
 #: So many kinds of op may be refused one at a time. After that, one refusal leaves its whole loop to torch.
 _PATIENCE = 6
@@ -25,7 +25,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     if settings:
         raise InputError(f'backend="recurro" takes no {" and no ".join(settings)}')
     flow = read_flow(module)
-    writes = Writes(flow)
+    writes = InPlaceWrites(flow)
     rolling, attempts = Rolling(flow, writes), 0
     while True:
         order, attempts = rolling.order(), attempts + 1
@@ -34,7 +34,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
         ):
             rolling.report(order)
             return module.forward  # type: ignore[no-any-return]
-        writer, is_whole = Writer(flow, writes, order), True
+        writer, is_whole = FlowWriter(flow, writes, order), True
         for site in writer.sites:
             try:
                 site.record()

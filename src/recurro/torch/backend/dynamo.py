@@ -1,8 +1,8 @@
 """Lets through the loops that Dynamo would not hand to a back end. Other back ends see no change.
 
-A graph break inside a loop makes Dynamo give up the whole function. Two breaks are common in loops, and
-neither is needed by a back end that leaves autograd to torch: one at torch's own LSTM, GRU and RNN, and one
-where a first state is made to require gradients.
+A graph break inside a loop makes Dynamo give up the whole function. Some breaks are common in loops, and not
+needed by a back end that leaves autograd to torch. Each function here stands in for one of Dynamo's or
+torch's, which it gets as its first argument.
 """
 
 import functools
@@ -10,96 +10,162 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import exc
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, builtin
+from torch._decomp import decompositions
+from torch._dynamo import exc, symbolic_convert
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, builtin
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._higher_order_ops.associative_scan import associative_scan
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from recurro.frontends.torch.lines import Line
 from recurro.torch.backend.reports import report_left
 from recurro.torch.layers import GRU, LSTM, RNN
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
+#: A longer `associative_scan` stays torch's, since Dynamo would take too long over its steps.
+_LONGEST_SCAN = 512
 
 
 def let_loops_through(backend: Callable[..., Any]) -> None:
-    def is_ours(translator: Any) -> bool:
-        wrapped = getattr(translator.output.compiler_fn, "_torchdynamo_orig_backend", None)
+    def is_ours() -> bool:
+        translator = getattr(symbolic_convert.tls, "current_tx", None)
+        wrapped = translator and getattr(translator.output.compiler_fn, "_torchdynamo_orig_backend", None)
         return getattr(wrapped, "compiler_fn", wrapped) is backend
 
-    @_around(VariableBuilder, "wrap_module")
-    def wrap_module(wrap: Any, builder: Any, value: Any, *others: Any, **keywords: Any) -> Any:
-        if not (isinstance(value, _LAYERS) and is_ours(builder.tx)):
-            return wrap(builder, value, *others, **keywords)
-        with torch._dynamo.config.patch(allow_rnn=True):
-            return wrap(builder, value, *others, **keywords)
+    def around(original: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return own(original, *args, **kwargs) if is_ours() else original(*args, **kwargs)
 
-    @_around(UnspecializedNNModuleVariable, "call_function")
-    def call_module(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(variable.value, _LAYERS) and is_ours(translator):
-            _break_at_a_sequence(variable.value, translator, args[0] if args else kwargs.get("input"))
-        return call(variable, translator, args, kwargs)
+        return either
 
     # torch 2.11 has no class for `setattr` alone.
-    own = getattr(builtin, "SetAttrBuiltinVariable", None)
-
-    @_around(own or builtin.BuiltinVariable, "_call_setattr" if own else "call_setattr")
-    def set_attribute(store: Any, function: Any, translator: Any, target: Any, name: Any, value: Any) -> Any:
-        is_flag = name.is_python_constant() and name.as_python_constant() == "requires_grad"
-        if is_flag and is_ours(translator) and _is_fresh_leaf(target) and value.is_python_constant():
-            flag = value.as_python_constant()
-            target.as_proxy().node.meta["example_value"].requires_grad_(flag)
-            translator.output.create_proxy("call_method", "requires_grad_", (target.as_proxy(), flag), {})
-            target.requires_grad = flag
-            return ConstantVariable.create(None)
-        return store(function, translator, target, name, value)
-
-    skip = InstructionTranslatorBase.raise_loop_graph_break
-
-    def give_up(translator: Any, code: Any, error: Any) -> None:
-        if is_ours(InstructionTranslator.current_tx()):
-            frames = getattr(error, "real_stack", None)
-            place = f" at {Line(frames[-1].filename, frames[-1].lineno)}" if frames else ""
-            reason = f"torch.compile breaks its graph in the loop{place}: {str(error).partition(chr(10))[0]}"
-            report_left(Line(code.co_filename, translator.lineno), reason)
-        skip(code, error)
-
-    InstructionTranslatorBase.raise_loop_graph_break = give_up
+    setter = getattr(builtin, "SetAttrBuiltinVariable", None)
+    for owner, name, own in (
+        (VariableBuilder, "wrap_module", _wrap_module),
+        (UnspecializedNNModuleVariable, "call_function", _call_module),
+        (UserFunctionVariable, "call_function", _call_function),
+        (setter or builtin.BuiltinVariable, "_call_setattr" if setter else "call_setattr", _set_attribute),
+        (AutogradFunctionVariable, "call_apply", _apply),
+        (decompositions, "one_layer_lstm", _lstm_layer),
+    ):
+        setattr(owner, name, around(getattr(owner, name), own))  # type: ignore[arg-type]
+    base, comparisons = symbolic_convert.InstructionTranslatorBase, symbolic_convert.compare_op_handlers
+    base.raise_loop_graph_break = staticmethod(around(base.raise_loop_graph_break, _give_up))
+    for sign in ("==", "!="):
+        comparisons[sign] = around(comparisons[sign], functools.partial(_compare, sign))
 
 
-def _around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Puts a function in place of a method, which it gets as its first argument."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        method = getattr(owner, name)
-        setattr(
-            owner, name, functools.wraps(method)(lambda *args, **kwargs: function(method, *args, **kwargs))
-        )
-
-    return replace
+def _wrap_module(wrap: Any, builder: Any, value: Any, *others: Any, **keywords: Any) -> Any:
+    """Dynamo breaks its graph as soon as it meets one of torch's recurrent layers."""
+    if not isinstance(value, _LAYERS):
+        return wrap(builder, value, *others, **keywords)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        return wrap(builder, value, *others, **keywords)
 
 
-def _break_at_a_sequence(layer: Any, translator: Any, x: Any) -> None:
-    """Dynamo would go through torch's layer step by step, and again for each new length."""
-    if isinstance(layer, LSTM | GRU | RNN) or torch._dynamo.config.allow_rnn:
-        return
-    if x is not None and x.is_tensor():
-        shape = x.as_proxy().node.meta["example_value"].shape
-        if len(shape) < 2 or shape[len(shape) == 3 and layer.batch_first] == 1:
-            return
-    if not (translator.one_graph or translator.error_on_graph_break):
+def _call_module(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    """It still does for a whole sequence, which it would go through by steps, and again for each length."""
+    layer = variable.value
+    is_torchs = isinstance(layer, _LAYERS) and not isinstance(layer, LSTM | GRU | RNN)
+    may_break = not (
+        translator.one_graph or translator.error_on_graph_break or torch._dynamo.config.allow_rnn
+    )
+    if is_torchs and may_break and not _is_one_step(layer, args[0] if args else kwargs.get("input")):
         exc.unimplemented(
             gb_type=f"{type(layer).__name__} takes a whole sequence",
             context=str(layer),
             explanation="torch's own layer runs outside the graph.",
             hints=["recurro.torch.replace compiles such layers."],
         )
+    return call(variable, translator, args, kwargs)
 
 
-def _is_fresh_leaf(variable: Any) -> bool:
-    """Whether it is a tensor of floats that the graph has made, and that has no history."""
-    if not variable.is_tensor() or variable.source is not None:
-        return False
-    example = variable.as_proxy().node.meta["example_value"]
-    return bool(example.grad_fn is None and example.is_floating_point())
+def _is_one_step(layer: Any, x: Any) -> bool:
+    shape = _example_of(x).shape if x is not None and x.is_tensor() else ()
+    return len(shape) in (2, 3) and bool(shape[len(shape) == 3 and layer.batch_first] == 1)
+
+
+def _lstm_layer(run: Any, x: Any, state: Any, *others: Any, **keywords: Any) -> Any:
+    """In torch 2.11 the states that it gives Dynamo have an axis too many."""
+    y, last = run(x, state, *others, **keywords)
+    return y, tuple(new.view(old.shape) for new, old in zip(last, state, strict=True))
+
+
+def _compare(sign: str, compare: Any, translator: Any, operands: Any, keywords: Any) -> Any:
+    """`h == None`, at which torch 2.11 breaks the graph, and of which later ones leave a node."""
+    if (
+        operands[0].is_tensor()
+        and operands[1].is_python_constant()
+        and operands[1].as_python_constant() is None
+    ):
+        return ConstantVariable.create(sign == "!=")
+    return compare(translator, operands, keywords)
+
+
+def _set_attribute(store: Any, function: Any, translator: Any, target: Any, name: Any, value: Any) -> Any:
+    """`h.requires_grad = True`, for a tensor that the graph has just made."""
+    is_flag = name.is_python_constant() and name.as_python_constant() == "requires_grad"
+    if is_flag and target.is_tensor() and target.source is None and value.is_python_constant():
+        example, flag = _example_of(target), value.as_python_constant()
+        if example.grad_fn is None and example.is_floating_point():
+            example.requires_grad_(flag)
+            translator.output.create_proxy("call_method", "requires_grad_", (target.as_proxy(), flag), {})
+            target.requires_grad = flag
+            return ConstantVariable.create(None)
+    return store(function, translator, target, name, value)
+
+
+def _apply(apply: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo drops a Function's backward where no argument needs gradients. In a loop that is often so in the
+    first step alone, which would then differ from the others."""
+    floats = [x.realize() for x in args if x.is_tensor() and x.dtype.is_floating_point]
+    has_backward = variable.fn_cls.backward is not torch.autograd.Function.backward
+    if not floats or any(x.requires_grad for x in floats) or not has_backward or not _is_in_loop(translator):
+        return apply(variable, translator, args, kwargs)
+    floats[0].requires_grad = True
+    try:
+        return apply(variable, translator, args, kwargs)
+    finally:
+        floats[0].requires_grad = False
+
+
+def _is_in_loop(translator: Any) -> bool:
+    return translator is not None and (translator.maybe_has_backedge() or _is_in_loop(translator.parent))
+
+
+def _call_function(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    """Models turn to `associative_scan` when they are compiled, which only Inductor makes fast."""
+    if getattr(variable, "fn", None) is associative_scan and translator.f_code is not _scan_by_steps.__code__:
+        variable = UserFunctionVariable(_scan_by_steps)
+    return call(variable, translator, args, kwargs)
+
+
+def _scan_by_steps(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    leaves, nest = tree_flatten(xs)
+    if not 0 < leaves[0].shape[dim] <= _LONGEST_SCAN:
+        return associative_scan(combine_fn, xs, dim, reverse, combine_mode)
+    axis, way = dim % leaves[0].ndim, -1 if reverse else 1
+    steps = list(zip(*[x.unbind(axis)[::way] for x in leaves], strict=True))
+    state, results = tree_unflatten(steps[0], nest), [steps[0]]
+    for step in steps[1:]:
+        state = combine_fn(state, tree_unflatten(step, nest))
+        results.append(tuple(tree_flatten(state)[0]))
+    return tree_unflatten([torch.stack(column[::way], axis) for column in zip(*results, strict=True)], nest)
+
+
+def _give_up(skip: Any, code: Any, error: Any) -> None:
+    """Dynamo then runs the function that holds the loop as plain Python, without a word."""
+    frames = list(getattr(error, "real_stack", None) or ())
+    lines = [Line(x.filename, x.lineno) for x in frames] or [Line(code.co_filename, code.co_firstlineno)]
+    cause = str(error).partition("\n")[0]
+    report_left(lines[0], f"torch.compile breaks its graph in the loop, at {lines[-1]}: {cause}")
+    skip(code, error)
+
+
+def _example_of(variable: Any) -> torch.Tensor:
+    return variable.as_proxy().node.meta["example_value"]

@@ -30,7 +30,7 @@ class Mode(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class OperandAt:
     """Stands in a call's arguments for the node's operand at this position."""
 
     position: int
@@ -71,7 +71,7 @@ class Call:
         """The arguments and the keywords."""
         operand = operands if callable(operands) else operands.__getitem__
         args, kwargs = map_aggregate(
-            (self.args, self.kwargs), lambda x: operand(x.position) if type(x) is Slot else x
+            (self.args, self.kwargs), lambda x: operand(x.position) if type(x) is OperandAt else x
         )
         return args, kwargs
 
@@ -100,7 +100,7 @@ class Opaque:
 
 
 @dataclass(eq=False)
-class Flow:
+class CallFlow:
     """Its first nodes are placeholders, and its last is the output. A Python number has no producer."""
 
     nodes: list[Node] = field(default_factory=list)

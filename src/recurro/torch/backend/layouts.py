@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from recurro.ir.graph import Value
-from recurro.torch.backend.flow import Flow, Slot, call_of, shape_of
+from recurro.torch.backend.flow import CallFlow, OperandAt, call_of, shape_of
 
 ALL = slice(None)
 
@@ -38,14 +38,14 @@ class Layout(NamedTuple):
         return (y.flip(0) if self.is_reversed else y).movedim(0, self.axis)
 
 
-class Place(NamedTuple):
+class Indexing(NamedTuple):
     """`whole[index]`. The index has None, or an entry for each axis: an int, or a slice with both bounds."""
 
     whole: Value
     index: tuple[Any, ...]
 
     @staticmethod
-    def of(whole: Value, index: Any, shape: Sequence[Any]) -> Place | None:
+    def of(whole: Value, index: Any, shape: Sequence[Any]) -> Indexing | None:
         """None unless the index is made of constants and picks a view."""
         parts = list(index) if isinstance(index, tuple) else [index]
         if not all(map(_is_plain, parts)) or parts.count(...) > 1:
@@ -53,9 +53,9 @@ class Place(NamedTuple):
         at = parts.index(...) if ... in parts else len(parts)
         parts[at : at + 1] = [ALL] * (len(shape) - sum(x is not None and x is not ... for x in parts))
         sizes = iter(shape)
-        return Place(whole, tuple([x if x is None else _bounded(x, next(sizes)) for x in parts]))
+        return Indexing(whole, tuple([x if x is None else _bounded(x, next(sizes)) for x in parts]))
 
-    def is_apart_from(self, other: Place) -> bool:
+    def is_apart_from(self, other: Indexing) -> bool:
         pairs = zip(*([x for x in place.index if x is not None] for place in (self, other)), strict=True)
         return any(type(a) is type(b) is int and min(a, b) >= 0 and a != b for a, b in pairs)
 
@@ -75,14 +75,14 @@ def _bounded(part: Any, size: Any) -> Any:
     return slice(start, stop, None if step == 1 else step)
 
 
-def place_of(flow: Flow, value: Value) -> Place | None:
+def place_of(flow: CallFlow, value: Value) -> Indexing | None:
     """Where a value lies in the tensor from which its producer takes it, if that is all that this does."""
     node = value.producer
     if (
         node is None
         or not flow.is_tensor(value)
         or not (call := call_of(node)).args
-        or call.args[0] != Slot(0)
+        or call.args[0] != OperandAt(0)
     ):
         return None
     whole, name, rest = node.operands[0], call.name, call.args[1:]
@@ -90,7 +90,7 @@ def place_of(flow: Flow, value: Value) -> Place | None:
         return None
     shape, own = shape_of(flow.examples[whole]), shape_of(flow.examples[value])
     if call.target is operator.getitem:
-        return Place.of(whole, rest[0], shape)
+        return Indexing.of(whole, rest[0], shape)
     if name not in _PARAMETERS:
         return None
     named = {"dim": 0} | dict(zip(_PARAMETERS[name], rest, strict=False)) | call.kwargs
@@ -104,7 +104,7 @@ def place_of(flow: Flow, value: Value) -> Place | None:
         if not is_even or type(start) is not int or start < 0 or type(own[axis]) is not int:
             return None
         entry = slice(start, start + own[axis])
-    return Place.of(whole, (*[ALL] * (axis % len(shape)), entry), shape)
+    return Indexing.of(whole, (*[ALL] * (axis % len(shape)), entry), shape)
 
 
 _PARAMETERS = {
@@ -117,7 +117,7 @@ _PARAMETERS = {
 _TAKING = {operator.getitem, *(getattr(torch, name) for name in _PARAMETERS)}
 
 
-def joined(places: Sequence[Place | None]) -> tuple[tuple[Any, ...], Layout] | None:
+def joined(places: Sequence[Indexing | None]) -> tuple[tuple[Any, ...], Layout] | None:
     """The index that takes all these places at once, and how they lie in what it gives."""
     indices = [x.index for x in places if x is not None]
     first = indices[0] if len(indices) == len(places) > 1 else ()

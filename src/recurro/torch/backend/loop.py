@@ -10,11 +10,11 @@ import torch
 
 from recurro.errors import InputError, RecurroError
 from recurro.frontends.torch.lines import Line
-from recurro.frontends.torch.scalars import Scalar
+from recurro.frontends.torch.scalars import NumberTensor
 from recurro.frontends.torch.scans import CellLoop
-from recurro.torch.backend.body import Body, Refusal, reason_of
+from recurro.torch.backend.body import Refusal, StepBody, reason_of
 from recurro.torch.backend.layouts import Layout
-from recurro.torch.backend.recording import STEPS, Input, Recording, record
+from recurro.torch.backend.recording import STEPS, Input, RecordedLoop, record
 from recurro.torch.backend.reports import report_left
 from recurro.torch.cells.scanning import looped
 from recurro.torch.running.eager import run
@@ -24,7 +24,7 @@ class Role(enum.Enum):
     CARRY, SEQUENCE, SHARED, CONSTANT = range(4)
 
 
-class Binding(NamedTuple):
+class BodyInput(NamedTuple):
     """Where an input of the body comes from. `source` is a constant, or the position of an input."""
 
     role: Role
@@ -41,19 +41,19 @@ class Output(NamedTuple):
     layout: Layout | None
 
 
-class Loop:
+class RolledLoop:
     """It takes the `inputs`, and gives the `outputs`. Whoever makes one adds those, and then records it."""
 
-    def __init__(self, body: Body, steps: int, device: torch.device, line: Line) -> None:
+    def __init__(self, body: StepBody, steps: int, device: torch.device, line: Line) -> None:
         self.body, self.steps, self.device, self.line = body, steps, device, line
         self.inputs: list[Input] = []
         #: One for each input of the body, whose first outputs are the next values of its carries.
-        self.bindings: list[Binding] = []
+        self.bindings: list[BodyInput] = []
         self.outputs: list[Output] = []
-        self._recordings: list[Recording] = []
+        self._recordings: list[RecordedLoop] = []
         self._is_refused = False
 
-    def record(self, shapes: Sequence[Sequence[int]]) -> Recording:
+    def record(self, shapes: Sequence[Sequence[int]]) -> RecordedLoop:
         self._recordings.append(record(self._results, self.inputs, shapes))
         return self._recordings[-1]
 
@@ -70,7 +70,7 @@ class Loop:
                 report_left(self.line, reason_of(error))
         return [y.contiguous() for y in self._results(inputs, looped)]
 
-    def _recording_for(self, inputs: Sequence[Any]) -> Recording:
+    def _recording_for(self, inputs: Sequence[Any]) -> RecordedLoop:
         for each in self._recordings:
             if not each.pinned or all(_shape_of(inputs[n])[axis] == size for n, axis, size in each.pinned):
                 return each
@@ -88,7 +88,10 @@ class Loop:
             for n, x in zip((*carried, *taken), (*state, *current[1:]), strict=True):
                 own[n] = x
             results = self.body(
-                [Scalar(x, y.number) if y.number else x for x, y in zip(own, self.bindings, strict=True)]
+                [
+                    NumberTensor(x, y.number) if y.number else x
+                    for x, y in zip(own, self.bindings, strict=True)
+                ]
             )
             return [results[n] for n in yielded], [results[n] for n in carried]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from recurro.errors import UnsupportedError
-from recurro.frontends.torch.scalars import Scalar, call_with_scalars, takes_scalar
+from recurro.frontends.torch.scalars import NumberTensor, call_with_scalars, takes_scalar
 
 _OPERATORS: dict[Any, Any] = {
     **{getattr(operator, x): getattr(torch, x) for x in ("add", "sub", "mul", "pow")},
@@ -30,9 +30,9 @@ def may_change(kind: str, target: Any, place: int | str, number: Any, keywords: 
 
 def perform_with_scalars(kind: str, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
     for place, x in (*enumerate(args), *kwargs.items()):
-        if isinstance(x, Scalar) and not may_change(kind, target, place, x.kind(), list(kwargs)):
+        if isinstance(x, NumberTensor) and not may_change(kind, target, place, x.kind(), list(kwargs)):
             raise UnsupportedError("no tensor can stand for the number in it that keeps changing")
-    if target in _COMPARISONS and isinstance(args[0], Scalar):
+    if target in _COMPARISONS and isinstance(args[0], NumberTensor):
         return call_with_scalars(getattr(torch, _MIRRORS[_COMPARISONS[target]]), args[::-1], kwargs)
     return call_with_scalars(_function_of(kind, target), args, kwargs)
 

@@ -1,4 +1,4 @@
-"""Reads an FX graph of Dynamo's into a `Flow`."""
+"""Reads an FX graph of Dynamo's into a `CallFlow`."""
 
 import operator
 from typing import Any
@@ -9,7 +9,7 @@ from torch.fx.node import map_aggregate
 
 from recurro.ir.graph import Value
 from recurro.torch.backend.first_steps import fill_of, starts_of_sums
-from recurro.torch.backend.flow import Call, Flow, Mode, Opaque, Slot, expression_of, node_for
+from recurro.torch.backend.flow import Call, CallFlow, Mode, Opaque, OperandAt, expression_of, node_for
 from recurro.torch.backend.functions import GraphFunction, applies_function
 from recurro.torch.backend.layer_steps import layer_step, step_outputs
 from recurro.torch.backend.numbers import may_change
@@ -17,7 +17,7 @@ from recurro.torch.backend.numbers import may_change
 SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-def read_flow(module: fx.GraphModule) -> Flow:
+def read_flow(module: fx.GraphModule) -> CallFlow:
     reader = _Reader(module)
     for node in module.graph.nodes:
         reader.read(node)
@@ -26,7 +26,7 @@ def read_flow(module: fx.GraphModule) -> Flow:
 
 class _Reader:
     def __init__(self, module: fx.GraphModule) -> None:
-        self.flow, self._module = Flow(), module
+        self.flow, self._module = CallFlow(), module
         self._mode = Mode(torch.is_grad_enabled())
         #: What stands for each node: a value, a tuple of them, or a constant.
         self._found: dict[fx.Node, Any] = {}
@@ -49,7 +49,7 @@ class _Reader:
             self._found[node] = whole[node.args[1]] if node.users else None  # type: ignore[index]
         elif node.op != "placeholder" and (known := self._known(example)) is not None:
             self._found[node] = known
-        elif node.users or target not in (operator.eq, operator.ne):  # Dynamo keeps each `h == None`.
+        else:
             self._add(node, example)
 
     def _known(self, example: Any) -> Any:
@@ -83,7 +83,7 @@ class _Reader:
             found = self._found[part] if isinstance(part, fx.Node) else part
             if type(found) is Value:
                 operands.append(found)
-                return Slot(len(operands) - 1)
+                return OperandAt(len(operands) - 1)
             return tuple(map(slotted, found)) if type(found) is tuple else found
 
         gives_tuple = (
@@ -120,7 +120,7 @@ class _Reader:
         if (shape := self._known(example.shape)) is None:
             return None
         operands = [x for x in shape if type(x) is Value]
-        sizes = [Slot(operands.index(x)) if type(x) is Value else x for x in shape]
+        sizes = [OperandAt(operands.index(x)) if type(x) is Value else x for x in shape]
         named = {"dtype": example.dtype, "device": example.device}
         call = Call(
             "call_function", torch.full, (sizes, fill), named, self._mode, node.meta.get("stack_trace") or ""

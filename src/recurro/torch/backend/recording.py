@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recurro.frontends.torch.applying import Passes, intercepted
+from recurro.frontends.torch.applying import FunctionModes, intercepted
 from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.frontends.torch.sketch import Size, digest, is_fixed
@@ -35,7 +35,7 @@ class Input(NamedTuple):
     dtype: torch.dtype | None
 
 
-class Recording(NamedTuple):
+class RecordedLoop(NamedTuple):
     program: LayerProgram
     boundary: Boundary
     #: The sizes that must be as they were, each with its input's position and its axis.
@@ -45,7 +45,7 @@ class Recording(NamedTuple):
 Run = Callable[[Sequence[Any], Callable[[CellLoop], Any]], list[torch.Tensor]]
 
 
-def record(run: Run, inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> Recording:
+def record(run: Run, inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -> RecordedLoop:
     """`run` takes the inputs, and the function that runs a `CellLoop`. It raises a `Refusal` if it cannot."""
     try:
         return _recording(run, inputs, shapes, is_free=True)
@@ -58,7 +58,7 @@ def record(run: Run, inputs: Sequence[Input], shapes: Sequence[Sequence[int]]) -
 
 def _recording(
     run: Run, inputs: Sequence[Input], shapes: Sequence[Sequence[int]], *, is_free: bool
-) -> Recording:
+) -> RecordedLoop:
     recorder, symbols = recorder_for(None), dict[Hashable, Size]()
     symbols[STEPS] = recorder.symbol(_RECORDED_STEPS)
     places = [
@@ -75,7 +75,7 @@ def _recording(
             given.append(sizes[0] if x.dtype is None else recorder.input(f"input_{n}", sizes, x.dtype))
         tensors = [x for x in given if isinstance(x, torch.Tensor)]
         contents = [recorder.memory.stored(x) for x in tensors]
-        with intercepted(Passes()):
+        with intercepted(FunctionModes()):
             results = recorder.run(lambda: run(given, functools.partial(record_loop, recorder)))
         if recorder.held or any(
             recorder.memory.stored(x) is not y for x, y in zip(tensors, contents, strict=True)
@@ -89,7 +89,7 @@ def _recording(
         raise Refusal(reason_of(error)) from error
     fixed = pinned_symbols(recorder, symbols.values())
     free = {name for name, size in symbols.items() if not is_fixed(size) and size.node.expr not in fixed}
-    return Recording(
+    return RecordedLoop(
         program_for(f"{digest(source)} loop {RELEASE}", lambda _: keyed_source(source)),
         Boundary.of(source, [x.dtype for x in tensors], [y.dtype for y in results]),
         tuple((n, axis, shapes[n][axis]) for n, axis, name in places if name not in free and name != STEPS),

@@ -10,10 +10,10 @@ import torch
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
-from recurro.torch.backend.flow import Flow, Opaque, call_of, is_ordinary
+from recurro.torch.backend.flow import CallFlow, Opaque, call_of, is_ordinary
 from recurro.torch.backend.layouts import place_of
 from recurro.torch.backend.reports import report_left
-from recurro.torch.backend.writes import MAKES_LEAF, Writes
+from recurro.torch.backend.writes import MAKES_LEAF, InPlaceWrites
 
 #: A loop has at least so many steps. One without weights pays only in place of at least so many calls.
 _LEAST_STEPS, _LEAST_CALLS = 3, 16
@@ -25,7 +25,7 @@ _CHECKS = frozenset(_CHECKING.split())
 
 
 class Rolling:
-    def __init__(self, flow: Flow, writes: Writes) -> None:
+    def __init__(self, flow: CallFlow, writes: InPlaceWrites) -> None:
         self._flow, self._writes = flow, writes
         self._labels = {node: self._label(node) for node in flow.nodes if self._computes(node)}
         #: Why nodes with these labels stay out of loops.

@@ -1,4 +1,4 @@
-"""Connects a repeat's `Loop` with the graph around it."""
+"""Connects a repeat's `RolledLoop` with the graph around it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.body import Body
-from recurro.torch.backend.flow import Flow, Token, call_of, expression_of
+from recurro.torch.backend.body import StepBody
+from recurro.torch.backend.flow import CallFlow, Token, call_of, expression_of
 from recurro.torch.backend.layouts import Layout
-from recurro.torch.backend.loop import Binding, Loop, Output, Role
+from recurro.torch.backend.loop import BodyInput, Output, Role, RolledLoop
 from recurro.torch.backend.printing import Printer
 from recurro.torch.backend.recording import STEPS, Input
-from recurro.torch.backend.writes import Writes
+from recurro.torch.backend.writes import InPlaceWrites
 
 #: Gives the values of all steps as one tensor, and how they lie in it.
 Joiner = Callable[[Sequence[Value]], tuple[fx.Node, Layout]]
@@ -32,15 +32,17 @@ class Site:
     def __init__(
         self,
         repeat: Repeat,
-        flow: Flow,
-        writes: Writes,
+        flow: CallFlow,
+        writes: InPlaceWrites,
         printer: Printer,
         single: Callable[[Value], Any],
         joined: Joiner,
     ) -> None:
         self.repeat, self._flow, self._writes, self._printer = repeat, flow, writes, printer
         self._device = device = _device_of(flow, [x for node in repeat.steps[-1] for x in node.outputs])
-        self.loop = Loop(Body(repeat, flow, writes, device), len(repeat.steps), device, line_of(repeat))
+        self.loop = RolledLoop(
+            StepBody(repeat, flow, writes, device), len(repeat.steps), device, line_of(repeat)
+        )
         printer.switch(printer.mode._replace(has_gradients=self.loop.body.has_gradients))
         self._arguments: dict[Hashable, Any] = {}
         self._shapes: list[Sequence[int]] = []
@@ -98,28 +100,28 @@ class Site:
             node = printer.call(torch.detach, node)
         return node if examples[0].device == self._device else printer.call(moved, node, examples[0].device)
 
-    def _whole(self, role: Role, value: Value, single: Callable[[Value], Any]) -> Binding:
+    def _whole(self, role: Role, value: Value, single: Callable[[Value], Any]) -> BodyInput:
         example = self._flow.examples[value]
         if isinstance(example, torch.Tensor):
-            return Binding(role, self._tensor(value, single(value), [value], example.shape))
+            return BodyInput(role, self._tensor(value, single(value), [value], example.shape))
         if isinstance(example, torch.SymInt):
-            return Binding(role, self._input(value, single(value), [example], None))
+            return BodyInput(role, self._input(value, single(value), [example], None))
         if isinstance(example, torch.SymFloat):
             node = self._printer.call(number_on, single(value), self._device)
-            return Binding(role, self._input(value, node, [], torch.float64), number=float)
-        return Binding(Role.CONSTANT, None if example is Token else example)
+            return BodyInput(role, self._input(value, node, [], torch.float64), number=float)
+        return BodyInput(Role.CONSTANT, None if example is Token else example)
 
-    def _sequence(self, values: Sequence[Value], joined: Joiner) -> Binding:
+    def _sequence(self, values: Sequence[Value], joined: Joiner) -> BodyInput:
         examples = [self._flow.examples[x] for x in values]
         if examples[0] is Token:
-            return Binding(Role.CONSTANT, None)
+            return BodyInput(Role.CONSTANT, None)
         if not isinstance(examples[0], torch.Tensor):
-            return Binding(Role.SEQUENCE, self._numbers(examples), number=type(examples[0]))
+            return BodyInput(Role.SEQUENCE, self._numbers(examples), number=type(examples[0]))
         node, layout = joined(values)
         if layout.width is not None:
             node = self._printer.call(Layout.parted, layout, node)
         shape = [*examples[0].shape[: layout.axis], STEPS, *examples[0].shape[layout.axis :]]
-        return Binding(Role.SEQUENCE, self._tensor((node, layout), node, values, shape), layout)
+        return BodyInput(Role.SEQUENCE, self._tensor((node, layout), node, values, shape), layout)
 
     def _numbers(self, numbers: Sequence[float]) -> int:
         dtype = torch.int64 if type(numbers[0]) is int else torch.float64
@@ -166,7 +168,7 @@ def line_of(repeat: Repeat) -> Line:
     return min(stacks, key=len)[-1] if stacks else Line("", 0)
 
 
-def _device_of(flow: Flow, values: Sequence[Value]) -> torch.device:
+def _device_of(flow: CallFlow, values: Sequence[Value]) -> torch.device:
     """A loop on a GPU may also compute with numbers on the host."""
     devices = [flow.examples[x].device for x in values if flow.is_tensor(x)]
     return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))

@@ -18,9 +18,9 @@ import torch
 from torch.nn import functional
 
 from recurro.ir.graph import Node, Value
-from recurro.torch.backend.flow import Call, Flow, Slot, Token, call_of, node_for, shape_of
+from recurro.torch.backend.flow import Call, CallFlow, OperandAt, Token, call_of, node_for, shape_of
 from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.layouts import Place, place_of
+from recurro.torch.backend.layouts import Indexing, place_of
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul"
 _OPERATORS = frozenset(getattr(operator, name) for name in _IN_PLACE.split())
@@ -57,10 +57,10 @@ class Memory:
         return call_of(self.maker).kind in ("placeholder", "get_attr")
 
 
-class Writes:
+class InPlaceWrites:
     """Making one rewrites the flow's nodes."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: CallFlow) -> None:
         self._flow = flow
         #: The memory of each value that anything writes to.
         self.memories: dict[Value, Memory] = {}
@@ -105,7 +105,7 @@ class Writes:
     def _as_set_item(self, node: Node) -> Node:
         """One form for `x[i] = y` and `x[i].copy_(y)`, which gives x."""
         call, flow = call_of(node), self._flow
-        if call.target is operator.setitem and type(call.args[0]) is Slot:
+        if call.target is operator.setitem and type(call.args[0]) is OperandAt:
             operands, arguments = node.operands, call.args
         elif (
             call.target == "copy_"
@@ -115,7 +115,7 @@ class Writes:
             view, value = node.operands
             if (place := place_of(flow, view)) is None or flow.type_of(view) != flow.type_of(value):
                 return node
-            operands, arguments = (place.whole, value), (Slot(0), place.index, Slot(1))
+            operands, arguments = (place.whole, value), (OperandAt(0), place.index, OperandAt(1))
         else:
             return node
         call = replace(call, kind="call_function", target=set_item, args=arguments, kwargs={})
@@ -194,8 +194,8 @@ class Writes:
         whole = place.whole
         while (writer := whole.producer) in self.targets and (call := call_of(writer)).target is set_item:  # type: ignore[arg-type]
             assert writer is not None
-            written = Place.of(whole, call.args[1], shape_of(self._flow.examples[whole]))
-            if written is not None and written.index == place.index and type(call.args[2]) is Slot:
+            written = Indexing.of(whole, call.args[1], shape_of(self._flow.examples[whole]))
+            if written is not None and written.index == place.index and type(call.args[2]) is OperandAt:
                 value = writer.operands[1]
                 is_alike = (
                     self._flow.type_of(value) == self._flow.type_of(view) and value not in self.memories
@@ -214,7 +214,7 @@ def _address_of(tensor: torch.Tensor) -> int:
 
 def _written(call: Call) -> list[int]:
     """The positions of the operands that a call writes to."""
-    return [x.position for x in _written_arguments(call) if type(x) is Slot]
+    return [x.position for x in _written_arguments(call) if type(x) is OperandAt]
 
 
 def _written_arguments(call: Call) -> Sequence[Any]:

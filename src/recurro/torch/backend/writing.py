@@ -16,12 +16,12 @@ from torch import fx
 
 from recurro.ir.graph import Node, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import Flow, Slot, Token, call_of, shape_of
+from recurro.torch.backend.flow import CallFlow, OperandAt, Token, call_of, shape_of
 from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.layouts import ALL, Layout, Place, joined, place_of
+from recurro.torch.backend.layouts import ALL, Indexing, Layout, joined, place_of
 from recurro.torch.backend.printing import Printer
 from recurro.torch.backend.sites import Site
-from recurro.torch.backend.writes import Memory, Writes, set_item
+from recurro.torch.backend.writes import InPlaceWrites, Memory, set_item
 
 _JOINING = {torch.stack: False, torch.cat: True, torch.concat: True, torch.concatenate: True}
 
@@ -42,10 +42,10 @@ class _Run(NamedTuple):
     is_reversed: bool = False
 
 
-class Writer:
+class FlowWriter:
     """Making one writes the graph. Its `sites` have still to be recorded."""
 
-    def __init__(self, flow: Flow, writes: Writes, order: Sequence[Node | Repeat]) -> None:
+    def __init__(self, flow: CallFlow, writes: InPlaceWrites, order: Sequence[Node | Repeat]) -> None:
         self._flow, self._writes = flow, writes
         self.printer, self.sites = Printer(), list[Site]()
         self._nodes: dict[Value, Any] = {}
@@ -92,6 +92,8 @@ class Writer:
         is_needed = bool(target and memory and self._last_reads[memory, self._writes.ages[target]] > position)
         if target and call.target is set_item and not is_needed and self._can_wait(node):
             self._waiting[node.outputs[0]] = [*self._waiting.pop(target, ()), node]
+        elif call.target in _JOINING and not self._uses[node.outputs[0]] and node not in self._writes.targets:
+            return
         elif call.target in _JOINING and (joined := self._joined(node)) is not None:
             self._nodes[node.outputs[0]] = joined
         else:
@@ -216,7 +218,9 @@ class Writer:
     def _can_wait(self, node: Node) -> bool:
         """Whether it assigns a step's result to a fixed place."""
         target, call = node.operands[0], call_of(node)
-        is_fixed = len(node.inputs) == 2 and call.args[2] == Slot(1) and node.operands[1] in self._entries
+        is_fixed = (
+            len(node.inputs) == 2 and call.args[2] == OperandAt(1) and node.operands[1] in self._entries
+        )
         is_alone = target not in self._waiting or self._uses[target] == 1
         return is_fixed and is_alone and node.operands[1] not in self._writes.memories
 
@@ -232,7 +236,7 @@ class Writer:
     def _assign_together(self, nodes: Sequence[Node], run: _Run) -> bool:
         whole, calls = nodes[0].operands[0], list(map(call_of, nodes))
         shape = shape_of(self._flow.examples[whole])
-        found = joined([Place.of(whole, x.args[1], shape) for x in calls])
+        found = joined([Indexing.of(whole, x.args[1], shape) for x in calls])
         if found is None or len({x.mode for x in calls}) > 1:
             return False
         self.printer.switch(calls[0].mode)

@@ -15,7 +15,7 @@ import torch
 
 from recurro.frontends.torch.effects.watcher import young_objects
 from recurro.frontends.torch.internals import has_saved_tensor_hooks
-from recurro.frontends.torch.leftovers import Leftovers
+from recurro.frontends.torch.leftovers import KeptValues
 from recurro.frontends.torch.nests import tensors_in
 from recurro.frontends.torch.recorder import unrecorded_calls
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -54,7 +54,7 @@ def _fill(rehearsal: Rehearsal, values: list[torch.Tensor]) -> None:
             _let_copy(x)
 
 
-def leaving(leftovers: Leftovers, results: Sequence[Any]) -> tuple[Any, Any]:
+def leaving(leftovers: KeptValues, results: Sequence[Any]) -> tuple[Any, Any]:
     """Gives y and the last state of a trace's results, once the cell's slots hold their parts of those."""
     if leftovers.slots:
         for tensor in leftovers.store(tensors_in(results[1:])):

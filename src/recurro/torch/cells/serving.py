@@ -9,7 +9,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from recurro.bounded import with_item
 from recurro.frontends.torch import internals
 from recurro.frontends.torch.effects.routes import FirstStepDiffers, Interrupted
-from recurro.frontends.torch.leftovers import Leftovers
+from recurro.frontends.torch.leftovers import KeptValues
 from recurro.frontends.torch.nests import Nest, rebuild, replacing, tensors_in
 from recurro.frontends.torch.parametrizations import parametrized
 from recurro.frontends.torch.rehearsal import Rehearsal
@@ -34,7 +34,7 @@ class Service(NamedTuple):
     name: Hashable = None
     #: Whether the cell puts the next state into the list or the dict that it was given.
     updates_state: bool = False
-    leftovers: Leftovers = Leftovers()
+    leftovers: KeptValues = KeptValues()
 
 
 def repeated(layer: Any, given: tuple[Any, ...]) -> Any:
@@ -94,7 +94,7 @@ def serve(
             entry.program.key, held, len(chosen.script.calls), bool(survey.leftovers.slots)
         )
     return Service(
-        entry, tensors + held, None, chosen.updates_state, Leftovers() if is_fake else survey.leftovers
+        entry, tensors + held, None, chosen.updates_state, KeptValues() if is_fake else survey.leftovers
     )
 
 

@@ -32,7 +32,7 @@ from recurro.lower.scalar import (
     position,
 )
 from recurro.lower.views import converted, number
-from recurro.runtime.cuda.commands import Repeat
+from recurro.runtime.cuda.commands import Repetition
 
 
 def stepwise_jobs(kernel: Recurrence, cores: DType | None, context: CudaContext) -> list[Job]:
@@ -70,7 +70,7 @@ class _Steps:
         first, rest = (stages[0], stages[1:]) if self._is_rotated else (None, stages)
         jobs = (self._jobs(x, position(step), first if x is stages[-1] else None) for x in rest)
         ahead, each = parted(job for own in jobs for job in own)
-        return ahead, [*(self._jobs(first, 0) if first else ()), Repeat(step, None, each)]
+        return ahead, [*(self._jobs(first, 0) if first else ()), Repetition(step, None, each)]
 
     def _jobs(self, stage: Stage, step: Dim, following: Stage | None = None) -> list[Job]:
         kernel, places = self._kernel, self.places
