@@ -274,6 +274,15 @@ def an_associative_scan(net, x, h):
     return associative_scan(combine, (net.w(x).sigmoid(), x), -2, reverse=True, combine_mode="generic")[1]
 
 
+@loop(T)
+def gates_that_are_spread_out_for_all_steps(net, x, h):
+    decay = torch.exp(-x.abs().transpose(0, 1)[..., None] * net.w.weight.abs()[None, None]).float()
+    h = h[..., None] * net.w.bias
+    for t in range(T):
+        h = decay[:, t] * h + x[t, :, None]
+    return h
+
+
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, v, slope):

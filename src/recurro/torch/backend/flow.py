@@ -106,11 +106,18 @@ class CallFlow:
     nodes: list[Node] = field(default_factory=list)
     #: For each value a fake tensor, a symbolic or a plain number, `Token`, `Opaque` or None.
     examples: dict[Value, Any] = field(default_factory=dict)
+    _entries: dict[tuple[Value, int], torch.Tensor] = field(default_factory=dict)
     _types: dict[Value, Hashable] = field(default_factory=dict)
 
     def value(self, example: Any) -> Value:
         self.examples[value := Value()] = example
         return value
+
+    def entry_like(self, whole: Value, axis: int) -> Value:
+        """A new value that is like an entry of `whole` along the axis."""
+        if (whole, axis) not in self._entries:
+            self._entries[whole, axis] = self.examples[whole].select(axis, 0)
+        return self.value(self._entries[whole, axis])
 
     def is_tensor(self, value: Value) -> bool:
         return isinstance(self.examples[value], torch.Tensor)

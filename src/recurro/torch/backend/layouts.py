@@ -142,3 +142,7 @@ def joined(places: Sequence[Indexing | None]) -> tuple[tuple[Any, ...], Layout] 
     span = slice(min(starts), max(starts) + (width or 1), None if width or abs(stride) == 1 else abs(stride))
     axis = sum(type(x) is not int for x in first[:at])
     return (*first[:at], span, *first[at + 1 :]), Layout(axis, width, stride < 0)
+
+
+def takes_all(index: tuple[Any, ...], shape: Sequence[Any]) -> bool:
+    return None not in index and all(x in (ALL, slice(0, n)) for x, n in zip(index, shape, strict=True))

@@ -18,11 +18,12 @@ from recurro.ir.graph import Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.torch.backend.flow import CallFlow, OperandAt, Token, call_of, shape_of
 from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.layouts import ALL, Indexing, Layout, joined, place_of
+from recurro.torch.backend.layouts import Indexing, Layout, joined, place_of, takes_all
 from recurro.torch.backend.printing import Printer
 from recurro.torch.backend.sites import Site
 from recurro.torch.backend.writes import InPlaceWrites, Memory, set_item
 
+_FACTORIES = (torch.zeros, torch.ones, torch.empty, torch.full)
 _JOINING = {torch.stack: False, torch.cat: True, torch.concat: True, torch.concatenate: True}
 
 
@@ -110,7 +111,9 @@ class FlowWriter:
         if call.kind != "placeholder":
             printer.switch(call.mode)
         target = call.target.apply if isinstance(call.target, GraphFunction) else call.target
-        made = printer.node(call.kind, target, *call.filled(operands), is_optional=is_view)
+        made = printer.node(
+            call.kind, target, *call.filled(operands), is_optional=is_view or call.target in _FACTORIES
+        )
         for n, value in enumerate(node.outputs):
             if self._flow.examples[value] is not Token:
                 self._nodes[value] = printer.view(operator.getitem, made, n) if call.gives_tuple else made
@@ -129,10 +132,7 @@ class FlowWriter:
         if places[0] and all(x and x.whole is places[0].whole for x in places) and (found := joined(places)):
             index, layout = found
             whole = self._single(places[0].whole)
-            shape = shape_of(self._flow.examples[places[0].whole])
-            is_all = None not in index and all(
-                x in (ALL, slice(0, n)) for x, n in zip(index, shape, strict=True)
-            )
+            is_all = takes_all(index, shape_of(self._flow.examples[places[0].whole]))
             return whole if is_all else self.printer.call(operator.getitem, whole, index), layout
         runs = list(self._runs(values))
         if len(runs) == 1 and runs[0].is_reversed:
@@ -240,9 +240,27 @@ class FlowWriter:
         if found is None or len({x.mode for x in calls}) > 1:
             return False
         self.printer.switch(calls[0].mode)
+        result, (index, layout) = nodes[-1].outputs[0], found
+        if self._is_blank(whole) and takes_all(index, shape) and self._fits(run.values[0], whole, layout):
+            runs = list(self._runs(run.values[::-1])) if layout.is_reversed else [run]
+            is_written = self._writes.is_overwritten(result) or not calls[0].mode.has_gradients
+            made = self._pieces(runs, layout._replace(is_reversed=False), is_written=is_written)
+            self._nodes[result] = self.printer.like(made, self._flow.examples[whole])
+            return True
         tensor, stack = self._single(whole), self._pieces([run], Layout())
-        self._nodes[nodes[-1].outputs[0]] = self.printer.call(assigned, tensor, *found, stack)
+        self._nodes[result] = self.printer.call(assigned, tensor, index, layout, stack)
         return True
+
+    def _is_blank(self, value: Value) -> bool:
+        """Whether it has just been made, from no other tensor."""
+        return value.producer is not None and call_of(value.producer).target in _FACTORIES
+
+    def _fits(self, entry: Value, whole: Value, layout: Layout) -> bool:
+        """Whether assigning the entry to its place neither converts nor broadcasts it."""
+        part, tensor = self._flow.examples[entry], self._flow.examples[whole]
+        shape = list(shape_of(tensor))
+        shape[layout.axis : layout.axis + 1] = [] if layout.width is None else [layout.width]
+        return (part.dtype, part.device, list(shape_of(part))) == (tensor.dtype, tensor.device, shape)
 
 
 def assigned(tensor: torch.Tensor, index: Any, layout: Layout, stack: torch.Tensor) -> torch.Tensor:
