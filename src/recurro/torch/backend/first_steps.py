@@ -23,7 +23,7 @@ def fill_of(node: fx.Node) -> float | None:
     """The number with which the node fills a row-major tensor, if that is all that it does."""
     table, at = (_NEW, 2) if node.op == "call_method" else (_LIKE, 1)
     example = node.meta.get("example_value")
-    if node.target not in table or not _is_plain(example) or example.requires_grad:  # type: ignore[union-attr]
+    if node.target not in table or not _is_plain(example) or example.requires_grad:
         return None
     fill = node.kwargs.get("fill_value", node.args[at] if node.args[at:] else table[node.target])
     fill = fill if table[node.target] is None else table[node.target]

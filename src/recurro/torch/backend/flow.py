@@ -124,6 +124,7 @@ class CallFlow:
 
     def type_of(self, value: Value) -> Hashable:
         """Equal for values that can stand for each other in a loop."""
+        found: Hashable
         if (found := self._types.get(value)) is None:
             example = self.examples[value]
             if isinstance(example, torch.Tensor):

@@ -39,10 +39,10 @@ class Layout(NamedTuple):
 
 
 class Indexing(NamedTuple):
-    """`whole[index]`. The index has None, or an entry for each axis: an int, or a slice with both bounds."""
+    """`whole[key]`. The key has None, or an entry for each axis: an int, or a slice with both bounds."""
 
     whole: Value
-    index: tuple[Any, ...]
+    key: tuple[Any, ...]
 
     @staticmethod
     def of(whole: Value, index: Any, shape: Sequence[Any]) -> Indexing | None:
@@ -56,7 +56,7 @@ class Indexing(NamedTuple):
         return Indexing(whole, tuple([x if x is None else _bounded(x, next(sizes)) for x in parts]))
 
     def is_apart_from(self, other: Indexing) -> bool:
-        pairs = zip(*([x for x in place.index if x is not None] for place in (self, other)), strict=True)
+        pairs = zip(*([x for x in place.key if x is not None] for place in (self, other)), strict=True)
         return any(type(a) is type(b) is int and min(a, b) >= 0 and a != b for a, b in pairs)
 
 
@@ -119,7 +119,7 @@ _TAKING = {operator.getitem, *(getattr(torch, name) for name in _PARAMETERS)}
 
 def joined(places: Sequence[Indexing | None]) -> tuple[tuple[Any, ...], Layout] | None:
     """The index that takes all these places at once, and how they lie in what it gives."""
-    indices = [x.index for x in places if x is not None]
+    indices = [x.key for x in places if x is not None]
     first = indices[0] if len(indices) == len(places) > 1 else ()
     if not first or any(len(x) != len(first) for x in indices):
         return None

@@ -31,14 +31,14 @@ def sink(flow: CallFlow, writes: InPlaceWrites) -> list[Node]:
     sunk: list[Node] = []
     for node in [x for x in reversed(flow.nodes) if _blows_up(flow, writes, x)]:
         users = [x for x in flow.nodes if node.outputs[0] in x.inputs]
-        entries = {y: _entry_of(flow, y) for x in users for y in x.outputs}
-        axes = {x and x[0] for x in entries.values()}
-        if len(entries) < 3 or len(axes) > 1 or None in axes or any(not x.outputs for x in users):
+        parts = [y for x in users for y in x.outputs]
+        entries = {y: entry for y in parts if (entry := _entry_of(flow, y))}
+        if not 2 < len(entries) == len(parts) or len({axis for axis, _ in entries.values()}) > 1:
             continue
         made = {
             x: [y for part in x.outputs for y in _for_one(flow, node, part, *entries[part])] for x in users
-        }  # type: ignore[misc]
-        sunk += [part.producer for part in entries]  # type: ignore[misc]
+        }
+        sunk += [x for nodes in made.values() for x in nodes if x.outputs[0] in entries]
         flow.nodes = [y for x in flow.nodes if x is not node for y in made.get(x, [x])]
     return sunk
 
@@ -58,7 +58,7 @@ def _blows_up(flow: CallFlow, writes: InPlaceWrites, node: Node | None, depth: i
 def _entry_of(flow: CallFlow, value: Value) -> tuple[int, int] | None:
     """The axis and the index, if the value is one entry of a tensor."""
     place = place_of(flow, value)
-    picked = [(axis, x) for axis, x in enumerate(place.index) if x != ALL] if place else []
+    picked = [(axis, x) for axis, x in enumerate(place.key) if x != ALL] if place else []
     return picked[0] if len(picked) == 1 and type(picked[0][1]) is int else None
 
 

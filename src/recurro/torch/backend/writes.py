@@ -115,7 +115,7 @@ class InPlaceWrites:
             view, value = node.operands
             if (place := place_of(flow, view)) is None or flow.type_of(view) != flow.type_of(value):
                 return node
-            operands, arguments = (place.whole, value), (OperandAt(0), place.index, OperandAt(1))
+            operands, arguments = (place.whole, value), (OperandAt(0), place.key, OperandAt(1))
         else:
             return node
         call = replace(call, kind="call_function", target=set_item, args=arguments, kwargs={})
@@ -192,10 +192,10 @@ class InPlaceWrites:
         if not view or not memory or not memory.is_simple or (place := place_of(self._flow, view)) is None:
             return None
         whole = place.whole
-        while (writer := whole.producer) in self.targets and (call := call_of(writer)).target is set_item:  # type: ignore[arg-type]
+        while (writer := whole.producer) in self.targets and (call := call_of(writer)).target is set_item:
             assert writer is not None
             written = Indexing.of(whole, call.args[1], shape_of(self._flow.examples[whole]))
-            if written is not None and written.index == place.index and type(call.args[2]) is OperandAt:
+            if written is not None and written.key == place.key and type(call.args[2]) is OperandAt:
                 value = writer.operands[1]
                 is_alike = (
                     self._flow.type_of(value) == self._flow.type_of(view) and value not in self.memories
