@@ -118,7 +118,7 @@ def _integers(call: OpCall, low: Size, high: Size) -> Term:
 
     def below(count: Size) -> Term:
         is_few = isinstance(count, int) and count <= _FEW_INTEGERS
-        return (_drawn(call, "uniform", DType.F32 if is_few else DType.F64) * count).to(DType.I64)
+        return _drawn(call, "uniform", DType.F32 if is_few else DType.F64).pair("mul", count).to(DType.I64)
 
     if not isinstance(high - low, int) or high - low <= 1 << 32:
         return call.promoted(below(high - low) + low)
