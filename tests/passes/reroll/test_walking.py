@@ -263,3 +263,12 @@ def test_what_torch_exports_is_rolled(dynamo, is_free, tmp_path):
     torch.onnx.export(Looping().eval(), (torch.from_numpy(x),), path, **options)
     steps = rolled(checked(onnx.load(path), {"x": x}, "cpu"))
     assert len(steps) == 2 and min(steps) >= 10
+
+
+def test_a_deep_network_is_not_searched(monkeypatch):
+    monkeypatch.setattr("recurro.passes.reroll.choice.find_repeats", lambda *_: pytest.fail("it searched"))
+    step = "a{n} = MatMul(h{t}, W{n}) b{n} = Tanh(a{n}) h{n} = Add(b{n}, h{t})"
+    checked(
+        chain(20, step, "float[2,4] h0", **{f"W{n + 1}": floats(4, 4) for n in range(20)}),
+        {"h0": floats(2, 4)},
+    )

@@ -17,6 +17,8 @@ LEAST_LIGHT_STEPS = 32
 
 def worthwhile_repeats(graph: IRGraph, labels: SourceLabels) -> list[Node | Repeat]:
     """The graph's nodes in a valid order, with each such repeat in place of its own."""
+    if not labels.may_repeat(LEAST_STEPS):
+        return list(graph.nodes)
     order, stacked = list[Node | Repeat](), set[Value]()
     for found in find_repeats(graph, labels.label, LEAST_STEPS):
         if isinstance(found, Node):

@@ -1,6 +1,7 @@
 """Says which nodes of a source graph do the same work, for the search for repeats."""
 
 import copy
+from collections import Counter
 from collections.abc import Container, Hashable
 
 import numpy as np
@@ -28,7 +29,7 @@ class SourceLabels:
         self.firsts: dict[Value | None, Value | None] = {None: None}
         self._weights: dict[Value | None, Value] = {}
         self._arrays: dict[Hashable, Array] = {}
-        self._labels: dict[Node, Hashable] = {}
+        self._labels: dict[Node, tuple[Hashable, ...]] = {}
         firsts, weights, alike = self.firsts, self._weights, dict[Hashable, Node]()
         for node in graph.nodes:
             if (work := self._work(node)) is None:
@@ -45,6 +46,25 @@ class SourceLabels:
 
     def label(self, node: Node) -> Hashable | None:
         return self._labels.get(node)
+
+    def may_repeat(self, least: int) -> bool:
+        """Whether so many nodes do the same work behind the same weights, as in no deep network.
+
+        Of the weights that a node's operands come from, it goes by those that are read most often.
+        """
+        readers = Counter(label for label in self._labels.values() if any(label[1:]))
+        behind: dict[Value | None, tuple[int, int]] = {}
+        numbers, counts = {label: n for n, label in enumerate(readers)}, Counter[Hashable]()
+        for node, label in self._labels.items():
+            if label in readers:
+                latest = readers[label], numbers[label]
+            else:
+                latest = max([behind.get(x, (0, 0)) for x in node.inputs])
+            behind.update(dict.fromkeys(node.outputs, latest))
+            counts[label, latest] += 1
+            if counts[label, latest] >= least:
+                return True
+        return False
 
     def without(self, barred: Container[Node]) -> "SourceLabels":
         """A copy that keeps these nodes out of all repeats too."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.columns import Columns
-from recurro.passes.reroll.matching import Matching
+from recurro.passes.reroll.matching import Column, Matching
 from recurro.passes.reroll.repeat import Repeat
 
 #: The search ends after so many repeats, or once it has visited each node so often in vain.
@@ -50,18 +50,27 @@ def _best(
     tried: list[Mapping[Node, Node]] = []
     visits = _MAX_VISITS * len(order)
     for stride in range(1, _MAX_STRIDE + 1):
+        candidates: list[list[Column]] = []
         for earlier, later in _seeds(groups, stride, least):
             if visits > 0 and not any(before.get(later) is earlier for before in tried):
                 matching = Matching(kinds, users, earlier, later)
                 visits -= len(matching.before)
                 if len(matching.before) >= least - 1:
                     tried.append(matching.before)
-                    found.append(Columns(matching.columns(), order, least))
+                    candidates.append(matching.columns())
+        for columns in sorted(candidates, key=_longest, reverse=True):
+            # A seed that lies many steps apart gives a great many short columns, which are slow to sift.
+            if all(_MAX_STRIDE * _longest(columns) >= x.steps for x in found):
+                found.append(Columns(columns, order, least))
         if most := max((x.size for x in found), default=0):
             best = max((x for x in found if x.size >= _NEARLY * most), key=lambda x: (x.steps, x.size))
             turned = best.turned()
             return turned if turned.steps >= best.steps and turned.carry_count < best.carry_count else best
     return None
+
+
+def _longest(columns: Sequence[Column]) -> int:
+    return max(map(len, columns), default=0)
 
 
 def _seeds(groups: Sequence[Sequence[Node]], stride: int, least: int) -> Iterator[tuple[Node, Node]]:
