@@ -187,12 +187,17 @@ def _with_verdict(kernel: KernelReport, verdicts: Verdicts) -> KernelReport:
     )
 
 
-def _with_origin(kernel: KernelReport, rolled: Mapping[frozenset[int], int]) -> KernelReport:
-    """Notes that a loop has been made of a repeat."""
-    found = [steps for sources, steps in rolled.items() if not sources.isdisjoint(kernel.sources)]
-    if not found or kernel.kind not in RECURRENT_KINDS:
-        return kernel
-    return replace(kernel, note="; ".join(filter(None, (f"rolled from {max(found):,} steps", kernel.note))))
+def _with_origins(
+    kernels: Sequence[KernelReport], rolled: Mapping[frozenset[int], int]
+) -> list[KernelReport]:
+    """Notes which loop each repeat has become: the one that does the work of most of its nodes."""
+    noted, loops = list(kernels), [n for n, x in enumerate(kernels) if x.kind in RECURRENT_KINDS]
+    for sources, steps in rolled.items():
+        shares = {n: len(sources & kernels[n].sources) for n in loops}
+        if any(shares.values()):
+            kernel = kernels[n := max(shares, key=shares.__getitem__)]
+            noted[n] = replace(kernel, note=f"rolled from {steps:,} steps; {kernel.note}".removesuffix("; "))
+    return noted
 
 
 def generate(graph: IRGraph, signature: Signature, engine: Engine, verdicts: Verdicts = _NONE) -> Compiled:
@@ -242,7 +247,9 @@ class _Watch:
         guards = ", ".join(map(str, unit.signature.guards)) or "none"
         self._say(engine.name, lambda: f"{len(compiled.kernels)} kernels", lambda: f"guards: {guards}")
         trace(CODE, lambda: compiled.code)
-        kernels = tuple(_with_origin(_with_verdict(x, unit.verdicts), self._rolled) for x in compiled.kernels)
+        kernels = tuple(
+            _with_verdict(x, unit.verdicts) for x in _with_origins(compiled.kernels, self._rolled)
+        )
         return unit._replace(compiled=compiled._replace(kernels=kernels))
 
     def _say(self, name: str, size: Callable[[], str], text: Callable[[], str]) -> None:

@@ -89,7 +89,8 @@ def test_twice_the_steps_take_no_more_ops(options):
     cases = [Unrolled(**PLAIN | options | {"steps": steps}) for steps in (12, 24)]
     short, long = (checked(x.model, x.feeds) for x in cases)
     assert len(rolled(long)) == cases[0].layers * len(cases[0].directions)
-    assert "scatter" not in kernel_kinds(long)
+    # A first step that reads nothing back does its own store.
+    assert kernel_kinds(long).count("scatter") <= (options.get("write") == "read-back")
     if options.get("read") != "inputs":
         assert kernel_kinds(long) == kernel_kinds(short)
 
