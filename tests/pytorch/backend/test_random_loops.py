@@ -1,4 +1,4 @@
-"""Random loops that write in place, through views and into their arguments, do what they do in eager torch."""
+"""Random loops that write in place, also through views and to arguments, do what they do in eager torch."""
 
 import random
 

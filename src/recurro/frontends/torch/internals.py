@@ -42,7 +42,6 @@ NEEDED = {
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_module",
     "torch._functorch.autograd_function": "custom_function_call",
     "torch._dynamo.variables.misc": "AutogradFunctionVariable.call_apply",
-    "torch._dynamo.variables.nn_module": "UnspecializedNNModuleVariable.call_function",
     "torch._higher_order_ops.associative_scan": "associative_scan",
     "torch._higher_order_ops.scan": "scan",
     "torch._ops": "OpOverload OpOverloadPacket",

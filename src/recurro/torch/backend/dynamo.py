@@ -15,13 +15,12 @@ from torch._dynamo import exc, symbolic_convert
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, builtin
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from recurro.frontends.torch.lines import Line
+from recurro.torch.backend.layer_steps import forward_for_one_step, is_plain_step
 from recurro.torch.backend.reports import report_left
-from recurro.torch.layers import GRU, LSTM, RNN
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 #: A longer `associative_scan` stays torch's, since Dynamo would take too long over its steps.
@@ -45,7 +44,6 @@ def let_loops_through(backend: Callable[..., Any]) -> None:
     setter = getattr(builtin, "SetAttrBuiltinVariable", None)
     for owner, name, own in (
         (VariableBuilder, "wrap_module", _wrap_module),
-        (UnspecializedNNModuleVariable, "call_function", _call_module),
         (UserFunctionVariable, "call_function", _call_function),
         (setter or builtin.BuiltinVariable, "_call_setattr" if setter else "call_setattr", _set_attribute),
         (AutogradFunctionVariable, "call_apply", _apply),
@@ -66,26 +64,32 @@ def _wrap_module(wrap: Any, builder: Any, value: Any, *others: Any, **keywords: 
         return wrap(builder, value, *others, **keywords)
 
 
-def _call_module(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-    """It still does for a whole sequence, which it would go through by steps, and again for each length."""
-    layer = variable.value
-    is_torchs = isinstance(layer, _LAYERS) and not isinstance(layer, LSTM | GRU | RNN)
-    may_break = not (
-        translator.one_graph or translator.error_on_graph_break or torch._dynamo.config.allow_rnn
+def _forward_for(forward: Any, layer: Any, input: Any, hx: Any = None) -> Any:
+    """What Dynamo is to trace in place of such a layer's `forward`.
+
+    The graph still breaks at a whole sequence, which Dynamo would go through by steps for each new length.
+    """
+    x, module = _example_of(input) if input.is_tensor() else None, layer.value
+    if x is None or x.ndim not in (2, 3) or x.shape[x.ndim == 3 and module.batch_first] != 1:
+        if not torch._dynamo.config.allow_rnn:
+            exc.unimplemented(
+                gb_type=f"{type(module).__name__} takes a whole sequence",
+                context=str(module),
+                explanation="torch's own layer runs outside the graph.",
+                hints=["recurro.torch.replace compiles such layers."],
+            )
+        return forward
+    parts = (
+        []
+        if hx is None or hx.is_python_constant()
+        else [hx]
+        if hx.is_tensor()
+        else getattr(hx, "items", [hx])
     )
-    if is_torchs and may_break and not _is_one_step(layer, args[0] if args else kwargs.get("input")):
-        exc.unimplemented(
-            gb_type=f"{type(layer).__name__} takes a whole sequence",
-            context=str(layer),
-            explanation="torch's own layer runs outside the graph.",
-            hints=["recurro.torch.replace compiles such layers."],
-        )
-    return call(variable, translator, args, kwargs)
-
-
-def _is_one_step(layer: Any, x: Any) -> bool:
-    shape = _example_of(x).shape if x is not None and x.is_tensor() else ()
-    return len(shape) in (2, 3) and bool(shape[len(shape) == 3 and layer.batch_first] == 1)
+    is_plain = all(part.is_tensor() for part in parts) and is_plain_step(
+        module, x, list(map(_example_of, parts))
+    )
+    return forward_for_one_step if is_plain else forward
 
 
 def _lstm_layer(run: Any, x: Any, state: Any, *others: Any, **keywords: Any) -> Any:
@@ -137,10 +141,15 @@ def _is_in_loop(translator: Any) -> bool:
 
 
 def _call_function(call: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-    """Models turn to `associative_scan` when they are compiled, which only Inductor makes fast."""
-    if getattr(variable, "fn", None) is associative_scan and translator.f_code is not _scan_by_steps.__code__:
-        variable = UserFunctionVariable(_scan_by_steps)
-    return call(variable, translator, args, kwargs)
+    own = function = getattr(variable, "fn", None)
+    if any(function is kind.forward for kind in _LAYERS):
+        own = _forward_for(function, *variable.self_args(), *args, **kwargs)
+    # Models turn to this when they are compiled, though only Inductor makes it fast.
+    elif function is associative_scan and translator.f_code is not _scan_by_steps.__code__:
+        own = _scan_by_steps
+    if own is function:
+        return call(variable, translator, args, kwargs)
+    return call(UserFunctionVariable(own), translator, [*variable.self_args(), *args], kwargs)
 
 
 def _scan_by_steps(
