@@ -94,6 +94,8 @@ def schedule_map(kernel: Map, target: Target) -> MapSchedule:
             return MapSchedule(kernel)
         last = kernel.axes[-1]
         rows = MapSchedule(kernel, last, min(costs.most, nominal(extent(last))))
+        if kernel.stores[0].buffer in loaded(kernel):
+            rows = rows.without_repeats()
         return min((costed(x, costs) for x in (MapSchedule(kernel), rows)), key=lambda x: x.likely_cost)
     options = (option for form in _forms(kernel, costs.most) for option in _options(form, costs))
     schedule = min(options, key=lambda option: option.likely_cost)
@@ -108,14 +110,17 @@ def schedule_map(kernel: Map, target: Target) -> MapSchedule:
 
 
 def _puts_whole_rows(kernel: Map) -> bool:
-    """Whether an ordered map overwrites runs of neighbours along its last axis, which vectors can do."""
+    """Whether an ordered map overwrites or updates runs of neighbours along its last axis, which vectors can
+    do. An update must not repeat a point, so it needs a run of a fixed length."""
     if len(kernel.stores) != 1 or not kernel.axes:
         return False
     (store,), last = kernel.stores, kernel.axes[-1]
     is_run = stride_of(store.offset, last) == 1 and all(
         last not in index.symbols for _, index in store.indices
     )
-    return is_run and nominal(extent(last)) > 1 and store.buffer not in loaded(kernel)
+    reloads = {x.offset for x in walk(kernel.scalars) if isinstance(x, Load) and x.buffer is store.buffer}
+    is_update = reloads == {store.offset} and isinstance(extent(last), int)
+    return is_run and nominal(extent(last)) > 1 and (is_update or not reloads)
 
 
 def _forms(kernel: Map, most: int) -> Iterator[Map]:
