@@ -47,7 +47,7 @@ def test_a_product_with_zeros_among_its_factors_has_its_slope(zeros):
     Problem(draft, [a.reduce("mul", x, [1])]).check()
 
 
-@pytest.mark.parametrize("combine", ["set", "add"])
+@pytest.mark.parametrize("combine", ["set", "add", "min", "max"])
 def test_a_scatter_has_its_slope(combine):
     draft = WideDraft()
     places = a.bounded(draft.input(3, values=np.array([4, 0, 2])), 0, 4, "places")

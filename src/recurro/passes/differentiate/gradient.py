@@ -51,7 +51,7 @@ def added(shares: Sequence[Share], shape: Shape) -> Tensor:
     return functools.reduce(operator.add, terms)
 
 
-def _spread(x: Tensor, axis: int, step: int) -> Tensor:
+def spread(x: Tensor, axis: int, step: int) -> Tensor:
     """With zeros between its elements along `axis`, which then lie `step` apart."""
     if step == 1:
         return x
@@ -86,7 +86,7 @@ def _placed(piece: SliceGradient, shape: Shape) -> Tensor:
     for axis, step in enumerate(piece.place.steps):
         if step < 0:
             g, before[axis] = flip(g, axis), before[axis] + (g.shape[axis] - 1) * step
-        g = _spread(g, axis, abs(step))
+        g = spread(g, axis, abs(step))
     return pad(
         g, before, [whole - lead - size for whole, lead, size in zip(shape, before, g.shape, strict=True)]
     )

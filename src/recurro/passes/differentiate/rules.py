@@ -1,6 +1,6 @@
 """How each primitive without regions passes a gradient back to its operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from recurro.ops.builder import Tensor, broadcast_to, pointwise, reshape
 from recurro.ops.composites.network.convolution import by_phases
 from recurro.ops.composites.network.sliding import Sliding
 from recurro.passes.differentiate.gradient import Share, SliceGradient, wide, zeros_for
+from recurro.passes.differentiate.overlaps import gathered_back, overlap_added
 from recurro.passes.differentiate.pointwise import PARTIALS
 from recurro.passes.rules.driver import made_by
 
@@ -75,6 +76,8 @@ def _pad(op: p.Pad, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 @rule(p.Window)
 def _window(op: p.Window, n: int, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    if (added := overlap_added(op, g, x.shape)) is not None:
+        return added
     builder, axis = g.builder, x.rank - len(op.sizes)
     area = product(x.shape[axis:])
     places = builder.emit(op, reshape(iota(builder, area), x.shape[axis:]))
@@ -139,6 +142,8 @@ def _conv_gradient(op: p.ConvGradient, n: int, w: Tensor, _: Tensor, x: Tensor, 
 
 @rule(p.Gather)
 def _gather(op: p.Gather, n: int, g: Tensor, y: Tensor, x: Tensor, *indices: Tensor) -> Tensor:
+    if (added := gathered_back(op, g, x.shape, indices)) is not None:
+        return added
     return g.builder.emit(p.Scatter(op.axis, "add"), zeros_for(x), g, *indices)
 
 
@@ -146,11 +151,26 @@ def _gather(op: p.Gather, n: int, g: Tensor, y: Tensor, x: Tensor, *indices: Ten
 def _scatter(
     op: p.Scatter, n: int, g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor
 ) -> Tensor:
-    if op.combine not in ("set", "add"):
+    if op.combine in ("min", "max"):
+        return _extremes_share(op, n, g, x, updates, indices)
+    if op.combine == "mul":
         raise UnsupportedError(f"a scatter that combines by {op.combine} has no gradient")
     if n:
         return g.builder.emit(p.Gather(op.axis), g, *indices)
     return g if op.combine == "add" else g.builder.emit(op, g, zeros_for(updates), *indices)
+
+
+def _extremes_share(
+    op: p.Scatter, n: int, g: Tensor, x: Tensor, updates: Tensor, indices: Sequence[Tensor]
+) -> Tensor:
+    """Equal elements share the gradient. The extremes are found again, as for a `Reduce`."""
+    emit, gather = g.builder.emit, p.Gather(op.axis)
+    x, updates = pointwise("detach", x), pointwise("detach", updates)
+    best = emit(op, x, updates, *indices)
+    stays = cast(pointwise("eq", x, best), g.dtype)
+    wins = cast(pointwise("eq", updates, emit(gather, best, *indices)), g.dtype)
+    share = g / emit(p.Scatter(op.axis, "add"), stays, wins, *indices)
+    return wins * emit(gather, share, *indices) if n else stays * share
 
 
 def _turned(x: Tensor) -> Tensor:

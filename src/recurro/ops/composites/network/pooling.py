@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from recurro.errors import ModelError, ShapeError
-from recurro.ir.dims import minimum, product
+from recurro.ir.dims import Shape, minimum, product
 from recurro.ir.dtype import DType
-from recurro.ops.array import bounded, full, iota, reduce, scatter, transpose, where
-from recurro.ops.builder import Tensor, reshape
+from recurro.ops.array import bounded, cast, full, iota, reduce, scatter, transpose, where
+from recurro.ops.builder import Tensor, pointwise, reshape
 from recurro.ops.composite import Outputs, composite
 from recurro.ops.composites.elementary import absolute, equal, logical_or
 from recurro.ops.composites.elementwise.arithmetic import raised
@@ -43,6 +43,8 @@ def max_pool(
     values, nowhere = window.windows(x, identity("max", x.dtype)), identity("min", DType.I64)
     found = logical_or(equal(values, reshape(y, (*y.shape, *[1] * len(taps)))), is_nan(values))
     index = reduce("min", where(found, window.windows(places, nowhere), nowhere), taps, keep=False)
+    if x.dtype.is_float:
+        y = _first_found(values, found, window, x.shape[2:])
     if storage_order:
         by_columns = reshape(places, (*x.shape[:2], *x.shape[:1:-1]))
         index = take(reshape(transpose(by_columns, (0, 1, *range(x.rank - 1, 1, -1))), (size,)), [index], 0)
@@ -141,6 +143,16 @@ def max_unpool(
     return reshape(
         scatter(zeros, x, [bounded(indices, 0, product(shape) - 1, "indices")], 0, "indices"), shape
     )
+
+
+def _first_found(values: Tensor, found: Tensor, window: Sliding, space: Shape) -> Tensor:
+    """The first of each window's `values` that is `found`, which is the one that gets the gradient."""
+    builder, count, taps = values.builder, product(window.sizes), range(-len(space), 0)
+    if any(n != 0 for n in (*window.before, *window.after)):
+        found = pointwise("and", found, window.windows(full(builder, space, True, DType.BOOL), False))
+    numbers = reshape(cast(iota(builder, count), DType.I32), window.sizes)
+    first = reduce("min", where(found, numbers, count), taps)
+    return reduce("add", where(equal(numbers, first), values, 0), taps, keep=False)
 
 
 def _pool(function: Combiner, x: Tensor, window: Sliding) -> Tensor:
