@@ -48,6 +48,10 @@ def heads(x):
     return x.view(-1, 1, 2, 3)
 
 
+def image(a, b):
+    return a[:, None, :, None] + b[None, :2, None, :]
+
+
 CASES = {
     "arithmetic": lambda a, b: (2 - a + b * a / 3, a.add(b, alpha=2), a.sub(b, alpha=3), 1 / (a * a + 1), -a),
     "fused": lambda a, b: (a.addcmul(a, b, value=2), a.addcdiv(a, b * b + 1), a.lerp(b, a), a.lerp(b, 0.3)),
@@ -216,6 +220,28 @@ CASES = {
         F.adaptive_avg_pool1d(a, 1),
         F.avg_pool2d(heads(a), 2, 1, 1),
     ),
+    "windows": lambda a, b: (
+        F.max_pool2d(image(b[3:], b[2:]), (2, 3), (3, 2), (1, 0), (2, 1), ceil_mode=True),
+        F.avg_pool2d(image(a, b), 4, (3, 1), 1, ceil_mode=True),
+        F.max_pool3d(image(b[3:], b[2:])[:, None], (1, 2, 2)),
+        F.local_response_norm(image(a, b), 3),
+    ),
+    "adaptive pools": lambda a, b: (
+        F.adaptive_avg_pool2d(image(a, b), (4, 7)),
+        F.adaptive_max_pool2d(image(a, b), (4, 5)),
+    ),
+    "resizing": lambda a, b: (
+        F.interpolate(image(a, b), (9, 4)),
+        F.interpolate(image(a, b), scale_factor=2.0, mode="bilinear"),
+    ),
+    "sampling": lambda a, b: [
+        F.grid_sample(image(a, b)[..., :5], a.view(-1, 1, 3, 2) / 1.7 + 0.01, "bilinear", *settings)
+        for settings in (("zeros", False), ("border", True))
+    ],
+    "messages": lambda a, b: [
+        a.scatter_reduce(1, INDEX.expand(len(a), 4), a[:, 2:] * b[1, :4], how, include_self=includes)
+        for how, includes in (("amax", True), ("amin", False), ("mean", True), ("mean", False))
+    ],
     "pieces": lambda a, b: (
         *a.chunk(4, 1),
         *a.split([1, 5], -1),

@@ -10,6 +10,7 @@ from torch.nn import functional as F  # noqa: E402
 from support.compiled_loops import check  # noqa: E402
 
 T, B, C, H, W = 4, 2, 6, 8, 10
+SOURCES, TARGETS = torch.randint(W, (2, 15), generator=torch.Generator().manual_seed(0))
 
 
 class Net(nn.Module):
@@ -30,10 +31,29 @@ def enlarged(x):
     return F.interpolate(x, size=(H, W))
 
 
+def tied(x):
+    """Many neighbours are equal, and each has a gradient."""
+    return (x * 2).round().detach() + (x - x.detach())
+
+
+def messages(net, h, how):
+    sent = net.conv(h)[..., SOURCES]
+    return h.scatter_reduce(3, TARGETS.expand_as(sent), sent, how, include_self=False)
+
+
 QUICK = {
     "max_pool": lambda net, h: enlarged(F.max_pool2d(net.conv(h), 2)),
+    "gathered_image": lambda net, h: net.conv(h)[..., SOURCES[:W]],
 }
 SLOW = {
+    "ties_in_a_pool": lambda net, h: enlarged(
+        F.max_pool2d(tied(net.conv(h)), (2, 3), (3, 2), 1, (2, 1), True)
+    ),
+    "ties_in_a_volume": lambda net, h: F.max_pool3d(tied(net.conv(h)), 3, 1, 1),
+    "ties_in_an_adaptive_pool": lambda net, h: enlarged(F.adaptive_max_pool2d(tied(net.conv(h)), 3)),
+    "wide_pool": lambda net, h: F.avg_pool2d(net.conv(h), (1, 9), 1, (0, 4)),
+    "greatest_message": lambda net, h: messages(net, h, "amax"),
+    "mean_message": lambda net, h: messages(net, h, "mean"),
     "average_pool": lambda net, h: enlarged(F.avg_pool2d(net.conv(h), 2)),
     "overlapping_max_pool": lambda net, h: enlarged(F.max_pool2d(net.conv(h), 3, 2, 1)),
     "product_of_an_image": lambda net, h: net.rows(net.conv(h)),
@@ -55,3 +75,14 @@ def test_a_step_on_images_gives_torchs_results_and_gradients(step):
     torch.manual_seed(1)
     x, h = torch.randn(T, B, C, H, W, requires_grad=True), torch.randn(B, C, H, W, requires_grad=True)
     assert check(Net(step), x, h, tolerance=2e-4) == ([T], [])
+
+
+@pytest.mark.parametrize("width", [37, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 64))])
+def test_rows_that_do_not_fill_their_vectors_are_added_once(width):
+    def passing(h, sources, targets):
+        for _ in range(T):
+            h = torch.tanh(h.index_add(0, targets, h[sources] * 0.3))
+        return h
+
+    torch.manual_seed(0)
+    assert check(passing, torch.randn(W, width, requires_grad=True), SOURCES, TARGETS) == ([T], [])

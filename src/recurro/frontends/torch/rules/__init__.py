@@ -1,6 +1,15 @@
 """What each ATen op means in composites. An op without a rule goes by torch's decomposition of it."""
 
-from recurro.frontends.torch.rules import draws, indexing, piecewise, pointwise, products, reductions, values  # noqa: F401
+from recurro.frontends.torch.rules import (  # noqa: F401
+    draws,
+    images,
+    indexing,
+    piecewise,
+    pointwise,
+    products,
+    reductions,
+    values,
+)
 from recurro.frontends.torch.rules.rewrites import REWRITES
 from recurro.frontends.torch.rules.table import RULES, OpCall
 from recurro.frontends.torch.rules.views import VIEWS, Lens

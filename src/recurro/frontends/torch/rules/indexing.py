@@ -1,5 +1,6 @@
 """Rules for the ops that read or write the places that a tensor of indices names."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ _COMBINERS = {None: "none", "add": "add", "multiply": "mul", "sum": "add", "prod
     "amax": "max",
     "amin": "min",
 }
+_IDENTITIES = {"sum": 0, "mean": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
 
 
 @rule("embedding")
@@ -82,10 +84,28 @@ rule("scatter_add")(lambda call, x, dim, index, source: scatter(call, x, dim, in
 
 
 @rule("scatter_reduce")
-def scatter_reduce(call: OpCall, *arguments: Any, include_self: bool = True) -> Term:
-    if not include_self:
-        raise UnsupportedError("include_self=False is not supported")
-    return scatter(call, *arguments)
+def scatter_reduce(
+    call: OpCall, x: Term, dim: int, index: Term, source: Term, reduce: str, *, include_self: bool = True
+) -> Term:
+    if include_self and reduce != "mean":
+        return scatter(call, x, dim, index, source, reduce)
+    if not x.dtype.is_float:
+        raise UnsupportedError("a mean and include_self=False are supported only for floats")
+
+    def filled(value: float) -> Term:
+        return replace(call.promoted(value).expanded(x.shape), like=x.like)
+
+    counts = scatter(call, filled(include_self), dim, index, 1, "add")
+    start = x if include_self else filled(_IDENTITIES[reduce])
+    y = scatter(call, start, dim, index, source, "sum" if reduce == "mean" else reduce)
+    if reduce == "mean":
+        y = y / where(counts > 0, counts, 1)
+    elif reduce in ("amax", "amin"):
+        # An element that was left out gets no gradient, but in torch it takes its share of a tie.
+        y = scatter(
+            call, replace(where(y.equals(x), y.detached(), start), like=x.like), dim, index, source, reduce
+        )
+    return where(counts > 0, y, x.wide())
 
 
 @rule("index_add")
@@ -129,12 +149,26 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+def _is_grid(given: Sequence[tuple[int, Term]]) -> bool:
+    """Whether each of the indices of neighbouring axes runs along its own, as those of `interpolate` do."""
+    return all(
+        axis == given[0][0] + n
+        and line.rank == len(given) - n
+        and all(is_fixed(size) and size == 1 for size in line.shape[1:])
+        for n, (axis, line) in enumerate(given)
+    )
+
+
 @rule("index", "_unsafe_index")
 def index(call: OpCall, x: Term, indices: Sequence[Term | None]) -> Term:
     given = [(axis, n) for axis, n in enumerate(indices) if n is not None]
     places = _Places(x, indices)
     if len(given) == 1:
         return x.apply("gather", given[0][1], axis=given[0][0])
+    if _is_grid(given):
+        for axis, line in given:
+            x = x.apply("gather", line.reshaped([-1]), axis=axis)
+        return x
     return x.transposed(places.order).apply("gather_nd", places.tuples).transposed(places.result_order)
 
 

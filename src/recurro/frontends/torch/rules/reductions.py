@@ -138,10 +138,16 @@ def layer_norm(
 
 @rule("native_group_norm")
 def group_norm(call: OpCall, x: Term, weight: Term | None, bias: Term | None, *sizes: Any) -> list[Term]:
-    batch, channels, points, groups, eps = sizes
-    _, offset, spread = _moments(x.wide().reshaped([batch, groups, channels // groups * points]), [2])
-    y = (offset * (1 / (spread + eps).apply("sqrt"))).reshaped(x.shape)
-    return [_affine(y, weight, bias, x.rank - 2)]
+    """Only the channels' means are regrouped, so an image keeps the layout that convolutions want."""
+    (batch, channels, _, groups, eps), space = sizes, range(2, x.rank)
+    grouped = [batch, groups, channels // groups]
+
+    def mean(y: Term) -> Term:
+        means = y.reduced("mean", space).reshaped(grouped).reduced("mean", [2])
+        return means.expanded(grouped).reshaped([batch, channels, *[1] * len(space)])
+
+    offset = x.wide() - mean(x.wide())
+    return [_affine(offset * (1 / (mean(offset * offset) + eps).apply("sqrt")), weight, bias, len(space))]
 
 
 @rule("native_batch_norm.default", "_native_batch_norm_legit.default")
