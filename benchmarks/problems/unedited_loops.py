@@ -55,7 +55,10 @@ class LoopProblem:
     def module(self, size: Size, device: str = "cpu") -> Any:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return self.build(size.width).to(device).train()
+            module = self.build(size.width)
+        for weight in module.parameters() if self.spikes else ():
+            weight.detach().copy_(_coarse(weight.detach(), 12))
+        return module.to(device).train()
 
     def inputs(self, size: Size, device: str = "cpu", seed: int = 1) -> Inputs:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -84,6 +87,11 @@ def _moved(value: Any, device: str) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(_moved(part, device) for part in value)
     return value
+
+
+def _coarse(x: Tensor, bits: int) -> Tensor:
+    """With so few bits after the point, sums of products are exact in any order, and move no spike."""
+    return (x * 2**bits).round() / 2**bits
 
 
 def _features(*shape: int) -> Tensor:
@@ -128,7 +136,7 @@ def _replay(steps: int, batch: int, width: int) -> Inputs:
 
 
 def _image(steps: int, batch: int, width: int) -> Inputs:
-    return torch.rand(batch, packages.channels(width)), steps
+    return _coarse(torch.rand(batch, packages.channels(width)), 6), steps
 
 
 def _spike_trains(steps: int, batch: int, width: int) -> Inputs:

@@ -1,6 +1,7 @@
 """What the back end does from call to call, in torch's modes, and with loops that it cannot take."""
 
 import copy
+import itertools
 
 import pytest
 
@@ -9,7 +10,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 from recurro.compiler.training import derivative  # noqa: E402
-from recurro.errors import InputError  # noqa: E402
+from recurro.errors import InputError, UnsupportedError  # noqa: E402
 from support.compiled_loops import check, compiled, logged  # noqa: E402
 
 H = 4
@@ -122,6 +123,38 @@ def test_a_state_that_grows_is_reported():
 
     log = check(attend, frames())
     assert not log.scans and "differ from each other" in log.warnings[0]
+
+
+@slow
+def test_a_write_after_the_loop_reaches_the_tensor_that_the_steps_took_views_of():
+    def loop(x, shared):
+        h, view = x[0], shared
+        for x_t in x:
+            h = (h + x_t + (view := view.t().t())).tanh()
+        view.zero_()
+        return h
+
+    assert check(loop, frames(), torch.ones(3, H)).scans == [8]
+
+
+@slow
+@pytest.mark.parametrize("ask", [torch.Tensor.retain_grad, lambda h: h.register_hook(lambda g: g)])
+def test_asking_for_the_gradient_of_one_step_is_an_error(ask):
+    states = compiled(lambda x: list(itertools.accumulate(x, lambda h, x_t: (h * 2 + x_t).tanh())))(frames())
+    torch.stack(states).sum().backward(retain_graph=True)
+    ask(states[3])
+    with pytest.raises(UnsupportedError, match="gradient of one step"):
+        states[-1].sum().backward()
+
+
+@slow
+def test_a_loop_that_fails_to_compile_runs_step_by_step(monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("it has no gradient")
+
+    monkeypatch.setattr(derivative.PassGraphs, "code", refuse)
+    (warning,) = check(Net(lambda net, x, h: net.cell(x, h) * 0.375), frames()).warnings
+    assert warning.endswith("it has no gradient")
 
 
 def test_layers_with_their_own_weights_are_no_loop():

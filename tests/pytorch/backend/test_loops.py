@@ -283,6 +283,27 @@ def gates_that_are_spread_out_for_all_steps(net, x, h):
     return h
 
 
+@loop(T // 2, T // 2)
+def chunks_under_checkpoints(net, x, h):
+    def run(chunk, h):
+        for x_t in chunk:
+            h = net.step(x_t, h)
+        return h
+
+    for chunk in x.chunk(2):
+        h = torch.utils.checkpoint.checkpoint(run, chunk, h, use_reentrant=False)
+    return h
+
+
+@loop(T)
+def a_state_that_passes_back_no_gradient(net, x, h):
+    g = h * 2
+    for _ in range(T):
+        h = g.detach() * 0.7
+        g = h.t().contiguous().t()
+    return h, g
+
+
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, v, slope):

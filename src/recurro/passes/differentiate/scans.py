@@ -11,7 +11,7 @@ from recurro.ir.graph import Node, Value
 from recurro.ops import control
 from recurro.ops import primitives as p
 from recurro.ops.array import cast, full, narrow, reduce
-from recurro.ops.builder import Tensor, reshape
+from recurro.ops.builder import Builder, Tensor, reshape
 from recurro.ops.images import images_of
 from recurro.ops.primitives.views import VIEWS
 from recurro.passes.batch import Batcher
@@ -144,7 +144,13 @@ class _Derivative:
 
         stacked |= {term: stacked[value] for term, value in parts.images.items()}
         later = _AllSteps(
-            op, body, self._rows, stacks | stacked, self._fixed(), [*self._saved, *self._yielded, *stacked]
+            self._builder,
+            op,
+            body,
+            self._rows,
+            stacks | stacked,
+            self._fixed(),
+            [*self._saved, *self._yielded, *stacked],
         )
         for term in parts.summed_later:
             is_parted = self._spares_a_copy(term, stacks)
@@ -182,7 +188,9 @@ class _Derivative:
             first[carry] = cast(self._initial[inputs.index(carry)], self._stacks[n].dtype)
             rest[carry] = narrow(self._stacks[n], 0, int(reverse), others)
         one, other = (
-            _AllSteps(replace(op, steps=steps), self._body, self._rows, known, self._fixed(), ()).summed(term)
+            _AllSteps(
+                self._builder, replace(op, steps=steps), self._body, self._rows, known, self._fixed(), ()
+            ).summed(term)
             for steps, known in ((1, first), (others, rest))
         )
         return one + other
@@ -285,6 +293,7 @@ class _AllSteps:
 
     def __init__(
         self,
+        builder: Builder,
         op: p.Scan,
         body: Joint,
         rows: Rows,
@@ -299,7 +308,7 @@ class _AllSteps:
             v: Members(cast(reshape(x, (op.steps, *v.shape)), v.dtype), 0) for v, x in stacks.items()
         }
         self._known |= {value: Members(x) for value, x in fixed.items()}
-        self._batcher = Batcher(next(iter(self._known.values())).tensor.builder, op.steps)
+        self._batcher = Batcher(builder, op.steps)
 
     def stack(self, value: Value) -> Tensor:
         """Whatever lay in the padding, it is zero there."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recurro.errors import InputError, RecurroError
+from recurro.errors import InputError
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.scalars import NumberTensor
 from recurro.frontends.torch.scans import CellLoop
@@ -51,7 +51,7 @@ class RolledLoop:
         self.bindings: list[BodyInput] = []
         self.outputs: list[Output] = []
         self._recordings: list[RecordedLoop] = []
-        self._is_refused = False
+        self._is_refused = self._has_run = False
 
     def record(self, shapes: Sequence[Sequence[int]]) -> RecordedLoop:
         self._recordings.append(record(self._results, self.inputs, shapes))
@@ -62,11 +62,14 @@ class RolledLoop:
             try:
                 program, boundary, _ = self._recording_for(inputs)
                 tensors = [x.contiguous() for x in inputs if type(x) is not int]
-                return boundary.outputs(run(program.key, boundary.inputs(tensors)))
-            except InputError:
+                results, self._has_run = boundary.outputs(run(program.key, boundary.inputs(tensors))), True
+                return results
+            except (InputError, MemoryError, torch.OutOfMemoryError):
                 raise
-            except (Refusal, RecurroError) as error:
-                self._is_refused = True
+            except Exception as error:
+                if self._has_run and not isinstance(error, Refusal):
+                    raise
+                self._is_refused = True  # The first call compiles, which may find what recording did not.
                 report_left(self.line, reason_of(error))
         return [y.contiguous() for y in self._results(inputs, looped)]
 

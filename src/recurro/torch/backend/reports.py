@@ -15,4 +15,4 @@ def report_taken(line: Line, steps: int) -> None:
 @functools.lru_cache(1024)
 def report_left(line: Line, reason: str) -> None:
     """It says so once, however often the loop is compiled."""
-    LOG.warning("recurro: torch runs the steps at %s:%d one by one: %s", line.path, line.number, reason)
+    LOG.warning("recurro: torch runs %s:%d step by step: %s", line.path, line.number, reason)

@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
+from recurro.frontends.torch.lines import Line
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
 from recurro.torch.backend.flow import CallFlow, Opaque, call_of, is_ordinary
 from recurro.torch.backend.layouts import place_of
-from recurro.torch.backend.reports import report_left
 from recurro.torch.backend.writes import MAKES_LEAF, InPlaceWrites
 
 #: A loop has at least so many steps. One without weights pays only in place of at least so many calls.
 _LEAST_STEPS, _LEAST_CALLS = 3, 16
 #: A line that is left to run so often is reported.
-_OFTEN = 8
+_OFTEN = 4
 _CHECKING = """_assert _assert_async _assert_scalar _check _check_is_size sym_constrain_range_for_size
     _log_api_usage_once"""
 _CHECKS = frozenset(_CHECKING.split())
@@ -46,30 +46,25 @@ class Rolling:
         """Keeps these and all like them out of the loops."""
         self._obstacles.update((self._labels[x], reason) for x in nodes)
 
-    def report(self, order: Sequence[Node | Repeat]) -> None:
-        """Logs one line for the steps that are left, if there are any."""
-        left = [x for x in order if isinstance(x, Node) and call_of(x).kind.startswith("call")]
-        counts = Counter(self._labels.get(x) for x in left)
-        for node in left:
-            if counts[label := self._labels.get(node)] >= _LEAST_STEPS and (
-                reason := self._obstacles.get(label)
-            ):
-                return report_left(call_of(node).line, reason)
-        work = [
-            x
-            for x in left
-            if not (x.outputs and place_of(self._flow, x.outputs[0])) and x not in self._writes.targets
-        ]
-        places = Counter((call.stack, call.module, call.target) for call in map(call_of, work))
-        often = [x for x in work if places[(call := call_of(x)).stack, call.module, call.target] >= _OFTEN]
-        if often and not any(isinstance(x, Repeat) for x in order):
-            barrier = next(filter(self._is_barrier, often), None)
-            reason = "they differ from each other, or pass on no state"
-            reason = (
-                f"{call_of(barrier).name} has an effect that recurro does not know" if barrier else reason
-            )
-            report_left(call_of(barrier or often[0]).line, reason)
-        return None
+    def left(self, order: Sequence[Node | Repeat]) -> tuple[Line, str] | None:
+        """A line that torch still runs in each step of some loop, and the reason."""
+        nodes = [x for x in order if isinstance(x, Node) and call_of(x).kind.startswith("call")]
+        counts = Counter(map(self._labels.get, nodes))
+        for node in nodes:
+            label = self._labels.get(node)
+            if counts[label] >= _LEAST_STEPS and (reason := self._obstacles.get(label)):
+                return call_of(node).line, reason
+        work = [x for x in nodes if not (x.outputs and place_of(self._flow, x.outputs[0]))]
+        places = {x: ((call := call_of(x)).stack, call.module, call.target) for x in work}
+        runs = Counter(places.values())
+        often = [x for x in work if runs[places[x]] >= _OFTEN and x not in self._writes.targets]
+        if len(often) < _LEAST_CALLS:
+            return None
+        if barrier := next(filter(self._is_barrier, often), None):
+            return call_of(barrier).line, f"{call_of(barrier).name} has an effect that recurro does not know"
+        return call_of(
+            often[0]
+        ).line, "the steps differ from each other, or pass on no state but through memory"
 
     def _stretches(self) -> Iterator[list[Node]]:
         """Nothing moves past a call that is made for its effect alone."""
@@ -147,14 +142,21 @@ class Rolling:
         return None
 
     def _refuses_a_write(self, repeat: Repeat) -> bool:
-        """A loop's values do not share memory, so writes that count on that must stay within one step."""
-        memories, faults = self._writes.memories, list[Node]()
+        """A loop's values share no memory, so writes that count on that must stay within one step."""
+        memories, results, faults = self._writes.memories, set(repeat.outputs), list[Node]()
         for step in repeat.steps if memories else ():
             for node in step:
-                targets = [memories[x] for x in self._writes.targets.get(node, ())]
-                made = [memories[x] for x in node.outputs if x in memories and memories[x].maker is node]
-                if any(not x.is_simple and not {x.maker, *x.writers} <= set(step) for x in (*targets, *made)):
+                touched = [memories[x] for x in self._writes.targets.get(node, ())]
+                own = [x for x in node.outputs if x in memories]
+                touched += [memories[x] for x in own if memories[x].maker is node or x in results]
+                spreads = any(not x.is_simple and not {x.maker, *x.writers} <= set(step) for x in touched)
+                # A later write to a copy of the caller's tensor would not reach the caller.
+                if spreads or any(
+                    x in results and memories[x].is_given and not self._writes.ages[x] for x in own
+                ):
                     faults.append(node)
         for node in faults:
-            self.exclude([node], f"{call_of(node).name} writes to memory that steps share")
+            self.exclude(
+                [node], f"{call_of(node).name} writes to memory that steps share, or is a view of it"
+            )
         return bool(faults)

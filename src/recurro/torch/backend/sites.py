@@ -16,6 +16,7 @@ from recurro.ir.graph import Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.torch.backend.body import StepBody
 from recurro.torch.backend.flow import CallFlow, Token, call_of, expression_of
+from recurro.torch.backend.hooks import refuse_hooks
 from recurro.torch.backend.layouts import Layout
 from recurro.torch.backend.loop import BodyInput, Output, Role, RolledLoop
 from recurro.torch.backend.printing import Printer
@@ -91,6 +92,12 @@ class Site:
                 self._outputs[result] = printer.call(entries_of, stack)
             return printer.like(printer.call(operator.getitem, self._outputs[result], step), example)
 
+    def watch(self, returned: Sequence[Value], single: Callable[[Value], Any]) -> None:
+        """`returned` are the graph's outputs, on which the caller may put hooks."""
+        passed_on = {x for carry in self.repeat.carries for x in carry[1:-1] if self._flow.is_tensor(x)}
+        if states := [single(x) for x in returned if x in passed_on and self._flow.examples[x].requires_grad]:
+            self._printer.call(refuse_hooks, self._call, states, str(self.loop.line))
+
     def _output(self, output: Output, examples: Sequence[torch.Tensor]) -> fx.Node:
         printer = self._printer
         node = printer.call(operator.getitem, self._call, len(self.loop.outputs))
@@ -153,10 +160,13 @@ class _Table:
         self._tensor: torch.Tensor | None = None
 
     def tensor(self) -> torch.Tensor:
-        if self._tensor is None:
-            with torch.inference_mode(False):
-                self._tensor = self._make()
-        return self._tensor
+        if self._tensor is not None:
+            return self._tensor
+        with torch.inference_mode(False):
+            made = self._make()
+        # DistributedDataParallel first runs a compiled graph on fake tensors.
+        self._tensor = made if type(made) is torch.Tensor else None
+        return made
 
 
 def line_of(repeat: Repeat) -> Line:
@@ -175,6 +185,9 @@ def _device_of(flow: CallFlow, values: Sequence[Value]) -> torch.device:
 
 
 def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from the host would wait for the GPU, unlike a fill."""
+    if type(x) is torch.Tensor and x.is_cpu and not x.ndim and not x.requires_grad:
+        return torch.full((), x.item(), dtype=x.dtype, device=device)
     return x.to(device)
 
 

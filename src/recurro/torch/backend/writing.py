@@ -89,6 +89,8 @@ class FlowWriter:
         call, printer, target = call_of(node), self.printer, self._writes.simple_target(node)
         if call.kind == "output":
             self._write_back()
+            for site in self.sites:
+                site.watch(node.operands, self._single)
         memory = target and self._writes.memories[target]
         is_needed = bool(target and memory and self._last_reads[memory, self._writes.ages[target]] > position)
         if target and call.target is set_item and not is_needed and self._can_wait(node):
