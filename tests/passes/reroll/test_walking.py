@@ -158,14 +158,14 @@ def test_a_stream_a_pool_and_a_plan_take_a_frame_of_unrolled_steps(tmp_path):
 
 
 def test_a_loop_written_with_the_graph_api_is_rolled():
-    x, w, h = floats(10, 2, 4), floats(4, 4), floats(2, 4)
+    x, w, h = floats(10, 20, 4), floats(4, 4), floats(20, 4)
     g = recurro.Graph()
     state, weights = g.tensor(1, h.shape), g.tensor(2, w.shape)
-    for entry in g.split(g.tensor(3, (20, 4)), outputs=10):
+    for entry in g.split(g.tensor(3, (200, 4)), outputs=10):
         state = g.tanh(g.add(g.matmul(state, weights), entry))
     g.output(state, 4)
     built, got = g.build(device="reference"), np.empty_like(h)
-    built.execute({1: h, 2: w, 3: x.reshape(20, 4), 4: got})
+    built.execute({1: h, 2: w, 3: x.reshape(200, 4), 4: got})
     for entry in x:
         h = np.tanh(h @ w + entry)
     np.testing.assert_allclose(got, h, atol=1e-5)

@@ -1,11 +1,13 @@
 """Writes a source graph node by node, and expands each at once so that its results' types are known."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from recurro.errors import UnsupportedError
-from recurro.ir.dims import Dim
+from recurro.ir.dims import MAX_DIMS, Dim
 from recurro.ir.dtype import Array, DType
 from recurro.ir.graph import IRGraph, Node, Origin, TensorType, Value
 from recurro.ir.guards import Guards
@@ -25,6 +27,8 @@ class TypedGraph:
         self.in_region = False
         self._builder = CompositeBuilder(guards)
         self._items: dict[Value, Item] = {}
+        #: The steps of an unrolled loop take their types from the first node of the same form.
+        self._expanded: dict[Hashable, Node] = {}
 
     def type(self, value: Value) -> TensorType:
         item = self._items[value]
@@ -51,7 +55,13 @@ class TypedGraph:
         return value
 
     def add(self, node: Node) -> tuple[Value, ...]:
-        expand_node(self._builder, node, self._items)
+        form = self._form(node)
+        if (earlier := self._expanded.get(form)) is not None:
+            self._items.update(zip(node.outputs, map(self._items.__getitem__, earlier.outputs), strict=True))
+        else:
+            expand_node(self._builder, node, self._items)
+            if form is not None:
+                self._expanded[form] = node
         self.nodes.append(node)
         return node.outputs
 
@@ -79,6 +89,20 @@ class TypedGraph:
     def closed(self, outputs: Sequence[Value]) -> tuple[IRGraph, list[Value]]:
         """The open subgraph, and the values from around it that its last inputs stand for."""
         return IRGraph(tuple(self.inputs), tuple(self.nodes), tuple(outputs)).closed()
+
+    def _form(self, node: Node) -> Hashable | None:
+        """All that the types of its results follow from, if that is quickly said."""
+        if self.in_region or node.regions or any(isinstance(x, np.ndarray) for x in node.attributes.values()):
+            return None
+        operands = [x and _type_if_data(self._items[x]) for x in node.inputs]
+        return node.op, repr(node.attributes), len(node.outputs), *operands
+
+
+def _type_if_data(item: Item) -> Hashable:
+    """The builder may follow the elements of any other item, which then goes by its identity."""
+    if not isinstance(item, Tensor) or not item.dtype.is_float or item.scope is None:
+        return item
+    return item if isinstance(size := item.type.size, int) and size <= MAX_DIMS else item.type
 
 
 def authored(
