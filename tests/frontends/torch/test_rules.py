@@ -428,6 +428,8 @@ def test_gradients_at_kinks_are_those_of_the_installed_torch(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_second_derivatives_are_torchs(name):
+    if name == "sampling" and torch.__version__ < "2.13":
+        pytest.skip("this torch may have no second derivative of grid_sample")
     inputs, module = operands(), Applied(CASES[name])
     if name in ("smooth", "saturating", "far out", "settings", "spread", "norms"):  # They have none at 0.
         inputs = [(x + torch.linspace(0.01, 0.02, 6)).detach().requires_grad_() for x in inputs]
