@@ -164,7 +164,7 @@ def _tokens(steps: int, batch: int, width: int) -> Inputs:
     return (torch.randint(packages.VOCABULARY, (batch, steps)),)
 
 
-def _jelly(step_mode: str) -> LoopProblem:
+def jelly(step_mode: str) -> LoopProblem:
     build = partial(packages.JellyNetwork, step_mode=step_mode)
     size = Size(100, 64, 128)
     return LoopProblem(build, _spike_trains, size, "spikingjelly", spikes=True, reset=packages.reset_jelly)
@@ -188,8 +188,7 @@ PROBLEMS = {
     "snntorch-synaptic": LoopProblem(
         packages.SynapticNetwork, _spike_trains, Size(100, 32, 200), "snntorch", spikes=True
     ),
-    "spikingjelly-single": _jelly("s"),
-    "spikingjelly-multi": _jelly("m"),
+    "spikingjelly-lif": jelly("s"),
     "norse-lif": LoopProblem(packages.NorseNetwork, _spike_trains, Size(100, 32, 100), "norse", spikes=True),
     "ncps-cfc": LoopProblem(packages.closed_form, _sensors, Size(100, 32, 64), "ncps"),
     "ncps-ltc": LoopProblem(packages.liquid, _sensors, Size(32, 16, 32), "ncps"),

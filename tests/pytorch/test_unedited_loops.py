@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 from problems.loop_steps import LoopStep, differences, in_value  # noqa: E402
 from problems.rewritten_loops import REWRITES  # noqa: E402
-from problems.unedited_loops import PROBLEMS, TINY  # noqa: E402
+from problems.unedited_loops import PROBLEMS, TINY, jelly  # noqa: E402
 
 compiled = partial(torch.compile, backend="recurro")
 
@@ -49,6 +49,12 @@ def test_the_back_end_gives_the_loops_results_and_leaves_no_step_to_torch(row, n
             counts.append(len(ops))
     assert [record.getMessage() for record in caplog.records if record.name == "recurro"] == []
     assert counts[1] - counts[0] < 8
+
+
+@pytest.mark.slow
+def test_a_loop_within_a_custom_op_gives_its_own_results():
+    installed("spikingjelly-lif")
+    assert wrong(differences(LoopStep(jelly("m"), TINY, wrap=compiled), LoopStep(jelly("m"), TINY))) == []
 
 
 @pytest.mark.slow

@@ -78,6 +78,35 @@ def test_a_number_that_keeps_changing_stops_compiling(compilations):
     assert counts[1] == counts[-1] > 0
 
 
+class Spike(torch.autograd.Function):
+    slope = 2.0
+
+    @staticmethod
+    def forward(ctx, v, height):
+        ctx.save_for_backward(v)
+        ctx.height = height
+        out = torch.zeros_like(v)
+        out[v > 0] = 1.0
+        return out
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.height * g.clone() / (Spike.slope * ctx.saved_tensors[0].abs() + 1.0) ** 2, None
+
+
+@slow
+def test_a_function_follows_its_numbers_and_those_of_its_class(monkeypatch, compilations):
+    net, counts = Net(lambda net, x, h: net.cell(x, h) - Spike.apply(h + x, net.tau)), []
+    twin = copy.deepcopy(net)
+    fast = compiled(twin)
+    for slope, tau in ((2.0, 1.0), (3.0, 1.0), (3.0, 0.9), (3.0, 0.8)):
+        monkeypatch.setattr(Spike, "slope", slope)
+        net.tau = twin.tau = tau
+        assert not check(net, frames(5), fast=fast).warnings
+        counts.append(len(compilations))
+    assert counts[2] == counts[3] > 0
+
+
 def test_draws_are_new_at_each_step_and_follow_the_seed():
     fast = compiled(Net(lambda net, x, h: nn.functional.dropout(x, 0.5) + 0 * h + 0 * torch.randn(H)))
     x = torch.ones(8, 64, H, requires_grad=True)
@@ -208,6 +237,21 @@ def test_other_back_ends_still_break_at_torchs_layers():
     compiled(Net())
     with pytest.raises(Exception, match="RNN, GRU, or LSTM"):
         torch.compile(nn.Sequential(nn.GRU(H, H)), backend="eager", fullgraph=True)(frames(1))
+
+
+@slow
+def test_distributed_data_parallel_leaves_the_loop_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        net, twin = Net(), Net()
+        with logged() as log:
+            for each in (compiled(nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)), twin):
+                each(frames())[0].sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert log == ([8], [])
+    torch.testing.assert_close(net.cell.weight_hh.grad, twin.cell.weight_hh.grad)
 
 
 def test_a_mode_is_refused():

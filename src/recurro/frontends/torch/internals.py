@@ -30,18 +30,20 @@ NEEDED = {
     "torch._decomp": "decomposition_table decompositions.one_layer_lstm",
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo": "config.patch config.allow_rnn exc.unimplemented",
+    "torch._dynamo.backends.distributed": "DDPOptimizer.compile_fn",
     "torch._dynamo.backends.registry": "_BACKENDS",
     "torch._dynamo.comptime": "comptime",
     "torch._dynamo.guards": """install_guard _get_closure_vars
         GuardBuilder.add_python_lambda_leaf_guard_to_root""",
-    "torch._dynamo.source": "ConstantSource",
+    "torch._dynamo.source": "AttrSource ConstantSource",
     "torch._dynamo.symbolic_convert": """tls compare_op_handlers InstructionTranslatorBase.maybe_has_backedge
         InstructionTranslatorBase.raise_loop_graph_break""",
     "torch._dynamo.variables": "ConstantVariable UserFunctionVariable.call_function builtin.BuiltinVariable",
     "torch._dynamo.variables.base": "AttributeMutationExisting ValueMutationExisting",
     "torch._dynamo.variables.builder": "VariableBuilder.wrap_module",
     "torch._functorch.autograd_function": "custom_function_call",
-    "torch._dynamo.variables.misc": "AutogradFunctionVariable.call_apply",
+    "torch._dynamo.variables.misc": """AutogradFunctionVariable.call_apply
+        AutogradFunctionVariable.var_getattr""",
     "torch._higher_order_ops.associative_scan": "associative_scan",
     "torch._higher_order_ops.scan": "scan",
     "torch._ops": "OpOverload OpOverloadPacket",

@@ -10,12 +10,12 @@ import torch
 
 from recurro.errors import UnsupportedError
 from recurro.frontends.torch.recorder import active
-from recurro.frontends.torch.scalars import NumberTensor
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.ir.graph import IRGraph, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import Call, CallFlow, call_of, performed
-from recurro.torch.backend.numbers import perform_with_scalars
+from recurro.torch.backend.flow import Call, CallFlow, call_of
+from recurro.torch.backend.functions import GraphFunction
+from recurro.torch.backend.numbers import performed
 from recurro.torch.backend.writes import InPlaceWrites
 
 
@@ -82,10 +82,9 @@ def _performed(each: _Instruction, operands: list[Any]) -> list[Any]:
     if each.copied is not None:
         with torch.enable_grad():  # A write under `no_grad` keeps the tensor's place in autograd.
             operands[each.copied] = operands[each.copied].clone()
-    call, has_scalars = each.call, any(type(x) is NumberTensor for x in operands)
-    result = (perform_with_scalars if has_scalars else performed)(
-        call.kind, call.target, *call.filled(operands)
-    )
+    call, (args, kwargs) = each.call, each.call.filled(operands)
+    is_function = isinstance(call.target, GraphFunction)  # It hands its numbers on to the calls in it.
+    result = call.target.apply(*args) if is_function else performed(call.kind, call.target, args, kwargs)
     results = [*result] if each.call.gives_tuple else [result]
     results += [None] * (len(each.dtypes) - len(results))
     # Autocast has other rules on the CPU, where fake tensors lie.

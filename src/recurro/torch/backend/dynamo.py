@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch._decomp import decompositions
 from torch._dynamo import exc, symbolic_convert
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, builtin
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -30,7 +32,9 @@ _LONGEST_SCAN = 512
 def let_loops_through(backend: Callable[..., Any]) -> None:
     def is_ours() -> bool:
         translator = getattr(symbolic_convert.tls, "current_tx", None)
-        wrapped = translator and getattr(translator.output.compiler_fn, "_torchdynamo_orig_backend", None)
+        given = translator and translator.output.compiler_fn
+        given = getattr(getattr(given, "__self__", None), "backend_compile_fn", given)  # under DDP
+        wrapped = getattr(given, "_torchdynamo_orig_backend", None)
         return getattr(wrapped, "compiler_fn", wrapped) is backend
 
     def around(original: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +51,8 @@ def let_loops_through(backend: Callable[..., Any]) -> None:
         (UserFunctionVariable, "call_function", _call_function),
         (setter or builtin.BuiltinVariable, "_call_setattr" if setter else "call_setattr", _set_attribute),
         (AutogradFunctionVariable, "call_apply", _apply),
+        (AutogradFunctionVariable, "var_getattr", _class_attribute),
+        (DDPOptimizer, "compile_fn", _compile_whole),
         (decompositions, "one_layer_lstm", _lstm_layer),
     ):
         setattr(owner, name, around(getattr(owner, name), own))  # type: ignore[arg-type]
@@ -125,7 +131,8 @@ def _set_attribute(store: Any, function: Any, translator: Any, target: Any, name
 def _apply(apply: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo drops a Function's backward where no argument needs gradients. In a loop that is often so in the
     first step alone, which would then differ from the others."""
-    floats = [x.realize() for x in args if x.is_tensor() and x.dtype.is_floating_point]
+    args = [x.realize() for x in args]  # A number that changes must be read before the passes are traced.
+    floats = [x for x in args if x.is_tensor() and x.dtype.is_floating_point]
     has_backward = variable.fn_cls.backward is not torch.autograd.Function.backward
     if not floats or any(x.requires_grad for x in floats) or not has_backward or not _is_in_loop(translator):
         return apply(variable, translator, args, kwargs)
@@ -134,6 +141,16 @@ def _apply(apply: Any, variable: Any, translator: Any, args: Any, kwargs: Any) -
         return apply(variable, translator, args, kwargs)
     finally:
         floats[0].requires_grad = False
+
+
+def _class_attribute(read: Any, variable: Any, translator: Any, name: str) -> Any:
+    """`Spike.slope`, where `Spike` is a Function."""
+    value = getattr(variable.fn_cls, name, None)
+    if variable.source is None or not isinstance(value, int | float | torch.Tensor):
+        return read(variable, translator, name)
+    # Dynamo fails on a symbolic number that a Function's own pass is the first to read.
+    with torch._dynamo.config.patch(specialize_float=True, specialize_int=True):
+        return VariableBuilder(translator, AttrSource(variable.source, name))(value).realize()
 
 
 def _is_in_loop(translator: Any) -> bool:
@@ -165,6 +182,14 @@ def _scan_by_steps(
         state = combine_fn(state, tree_unflatten(step, nest))
         results.append(tuple(tree_flatten(state)[0]))
     return tree_unflatten([torch.stack(column[::way], axis) for column in zip(*results, strict=True)], nest)
+
+
+def _compile_whole(_: Any, optimizer: Any, *arguments: Any, **settings: Any) -> Any:
+    """Under DistributedDataParallel, Dynamo cuts a graph up so that gradients come one part after another.
+
+    Ours do anyway, and a cut would go through the loop.
+    """
+    return optimizer.backend_compile_fn(*arguments, **settings)
 
 
 def _give_up(skip: Any, code: Any, error: Any) -> None:

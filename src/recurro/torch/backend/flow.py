@@ -76,12 +76,6 @@ class Call:
         return args, kwargs
 
 
-def performed(kind: str, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    if kind == "call_method":
-        return getattr(args[0], target)(*args[1:], **kwargs)
-    return target(*args, **kwargs)
-
-
 def call_of(node: Node) -> Call:
     call: Call = node.attributes["call"]
     return call

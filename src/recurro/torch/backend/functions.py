@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recurro.torch.backend.flow import performed
+from recurro.torch.backend.numbers import performed
 
 
 def applies_function(node: fx.Node) -> bool:
@@ -40,8 +40,6 @@ class GraphFunction:
 
     def apply(self, *arguments: Any) -> Any:
         return _Applied.apply(self, *arguments)
-
-    __call__ = apply
 
     @functools.cached_property
     def passes(self) -> tuple[_Plain, _Plain]:

@@ -1,4 +1,4 @@
-"""Finds the Python numbers of a call that may change, from step to step or from call to call."""
+"""Makes calls whose Python numbers may change, from step to step or from call to call."""
 
 import operator
 from collections.abc import Sequence
@@ -28,7 +28,14 @@ def may_change(kind: str, target: Any, place: int | str, number: Any, keywords: 
     return takes_scalar(function, 1 if target in _COMPARISONS else place, number, keywords)
 
 
-def perform_with_scalars(kind: str, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
+def performed(kind: str, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    """What an FX node's call gives. A `NumberTensor` may stand for a number in it."""
+    if not any(type(x) is NumberTensor for x in (*args, *kwargs.values())):
+        return (
+            getattr(args[0], target)(*args[1:], **kwargs)
+            if kind == "call_method"
+            else target(*args, **kwargs)
+        )
     for place, x in (*enumerate(args), *kwargs.items()):
         if isinstance(x, NumberTensor) and not may_change(kind, target, place, x.kind(), list(kwargs)):
             raise UnsupportedError("no tensor can stand for the number in it that keeps changing")

@@ -160,13 +160,10 @@ class _Table:
         self._tensor: torch.Tensor | None = None
 
     def tensor(self) -> torch.Tensor:
-        if self._tensor is not None:
-            return self._tensor
-        with torch.inference_mode(False):
-            made = self._make()
-        # DistributedDataParallel first runs a compiled graph on fake tensors.
-        self._tensor = made if type(made) is torch.Tensor else None
-        return made
+        if self._tensor is None:
+            with torch.inference_mode(False):
+                self._tensor = self._make()
+        return self._tensor
 
 
 def line_of(repeat: Repeat) -> Line:

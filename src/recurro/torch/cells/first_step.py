@@ -16,7 +16,7 @@ from recurro.frontends.torch.scans import CellLoop, batch_axis, call_cell, check
 
 
 def holds_numbers(state: Any) -> bool:
-    return any(type(x) in (bool, int, float) for x in constants(flatten(state, [])))
+    return any(type(x) in (bool, int, float, complex) for x in constants(flatten(state, [])))
 
 
 def after_first_step(loop: CellLoop, rest: Callable[[CellLoop], tuple[Any, Any]]) -> tuple[Any, Any]:
