@@ -94,7 +94,7 @@ def trials_of(layer: FittedLayer, target: GpuTarget, known: Container[str]) -> I
     """The layer's schedules that are worth timing, apart from those whose `repr` is `known`."""
     recurrence, context = layer.recurrence(target), layer.context(target)
     kernel = recurrence.form(layer.feeds).kernel
-    ranked = ranked_schedules(kernel, recurrence.cores, layer.rows, target, context.splits)
+    ranked = list(ranked_schedules(kernel, recurrence.cores, layer.rows, target, context.splits))
     for schedule in worth_timing(ranked):
         if repr(schedule) not in known:
             _, jobs = parted(scheduled_jobs(recurrence, schedule, context))

@@ -1,6 +1,5 @@
 """Estimates whole layers, to choose whether an input is multiplied ahead or in the persistent kernel."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,11 +33,12 @@ def choose_schedule(layer: Prepared, part: GpuTarget, rows: int, context: CudaCo
     """The quickest schedule for that many rows on `part` of the GPU that has the context's choices."""
     found: list[GpuSchedule] = []
     for form in layer.forms:
-        if (key := (form.kernel, rows, part)) not in layer.rankings:
-            layer.rankings[key] = ranked_schedules(form.kernel, layer.cores, rows, part, context.splits)
-        ranked = (schedule for _, schedule in layer.rankings[key])
-        wanted = (x for x in ranked if all(getattr(x, name) == y for name, y in context.choices.items()))
-        found += itertools.islice(wanted, 1)
+        if (key := (form.kernel, rows, part, tuple(context.choices.items()))) not in layer.quickest:
+            ranked = (x for _, x in ranked_schedules(form.kernel, layer.cores, rows, part, context.splits))
+            wanted = (x for x in ranked if all(getattr(x, name) == y for name, y in context.choices.items()))
+            layer.quickest[key] = next(wanted, None)
+        if schedule := layer.quickest[key]:
+            found.append(schedule)
     if not found:
         choices = ", ".join(f"{name} {value}" for name, value in context.choices.items())
         raise UnsupportedError(f"no schedule with {choices} fits this recurrence and this GPU")

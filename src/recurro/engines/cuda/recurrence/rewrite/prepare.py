@@ -54,8 +54,8 @@ class Prepared(NamedTuple):
     fed: PersistentForm | None
     stepwise: Recurrence
     cores: DType | None
-    #: The schedules ranked so far: for a form's kernel, a number of rows and a part of the GPU.
-    rankings: dict[tuple[Recurrence, int, GpuTarget], list[tuple[float, GpuSchedule]]]
+    #: The schedules found so far: for a form's kernel, a number of rows, a part of the GPU and some choices.
+    quickest: dict[tuple[Recurrence, int, GpuTarget, Hashable], GpuSchedule | None]
 
     @property
     def kernel(self) -> Recurrence:

@@ -79,6 +79,11 @@ class StepCostModel:
         self._slots, self._target, self._splits, self.gpu = slots, target, splits, costs_of(target)
         kernel = slots.kernel
         self._operations = {s: sum(isinstance(x, Apply) for x in walk(s.scalars)) for s in kernel.stages}
+        self._early = {x for x, stage in slots.stage_of.items() if slots.is_early(stage, x)}
+        #: The exchanges of a step in any team of several blocks.
+        self._exchanges = sum(
+            any(x.kind not in ("row", "section") for x in slots.filled[s]) for s in slots.spread
+        )
         #: The loads and stores of each cell.
         self._accesses = {}
         #: The registers that a stage keeps: for each cell, each cell of the next tile, each unit, and each
@@ -131,18 +136,14 @@ class StepCostModel:
             return self._stepwise(rows)
         slots, target, gpu = self._slots, self._target, self.gpu
         groups = width_of(slots.kernel.group)
-        teams = groups * -(-rows // schedule.team_rows)
-        sharing = 1
+        teams, sharing = self._teams(schedule, rows), 1
         if schedule.exchange == "block":  # Small blocks take different quarters of one processor.
             fitting = target.shared_bytes // max(SharedLayout(slots, schedule).shared_bytes, 1)
             sharing = max(min(4 * WARP // schedule.threads, fitting), 1)
-        resident = max(sharing * target.processors // schedule.blocks, 1)
-        if schedule.exchange == "cluster":
-            resident = dict(target.clusters)[schedule.blocks]
-        turns = -(-teams // resident)
+        turns = -(-teams // self._resident_teams(schedule, sharing))
         phases, tail = phases_of(slots, schedule)
         step = sum(self._phase(x, schedule) for x in [[*tail, *phases[0]], *phases[1:]])
-        step += self._row_stages(schedule)
+        step += self._row_stages(schedule, bool(self._by_row) and self._caches_matrices(schedule))
         lacking = max(self.registers(schedule) - schedule.register_limit - gpu.slack_registers, 0)
         step += gpu.spill * lacking * schedule.threads / WARP
         step += gpu.fetch * max(self._multiply_adds(schedule) - gpu.cached_instructions, 0)
@@ -161,6 +162,34 @@ class StepCostModel:
             turns * step,
             min(blocks, target.processors) if sharing > 1 else blocks,
         )
+
+    def lower_bound(self, shape: GpuSchedule, rows: int, steps: int) -> float:
+        """Fewer cycles than the estimate of a shape, wherever its weights will be. It needs no layout.
+
+        It counts only products, row stages and latencies, and gives each product all of a block's room.
+        """
+        slots, gpu = self._slots, self.gpu
+        room = shape.register_limit // 4 + self._target.shared_bytes // (shape.threads * WORD_BYTES)
+        tile = gpu.stage_latency * len(slots.spread) * (not shape.is_staggered)
+        for product, operand in slots.operands.items():
+            if operand not in slots.feeds:
+                passes, gates = batches(slots, shape, product)
+                place = Residence(min(room // (passes * gates), shape.rounds(operand)), 0)
+                hidden = gpu.early_fraction * (shape.tiles == 1 and product in self._early)
+                tile += passes * self._product(operand, gates, shape, place) * (1 - hidden)
+        step = shape.tiles * tile + self._exchanges * self._latency(shape) * (shape.tiles == 1)
+        sharing = max(4 * WARP // shape.threads, 1) if shape.exchange == "block" else 1
+        turns = -(-self._teams(shape, rows) // self._resident_teams(shape, sharing))
+        return steps * turns * (step + self._row_stages(shape, True))
+
+    def _teams(self, schedule: GpuSchedule, rows: int) -> int:
+        return width_of(self._slots.kernel.group) * -(-rows // schedule.team_rows)
+
+    def _resident_teams(self, schedule: GpuSchedule, sharing: int) -> int:
+        """The teams that run at once, if so many blocks share a processor."""
+        if schedule.exchange == "cluster":
+            return dict(self._target.clusters)[schedule.blocks]
+        return max(sharing * self._target.processors // schedule.blocks, 1)
 
     def _crowded(self, step: float, schedule: GpuSchedule, blocks: int) -> float:
         """A step's cycles when so many blocks share L2 and memory. Only narrow products near their limits."""
@@ -184,13 +213,14 @@ class StepCostModel:
             words += rounds * gates * (passes if passes <= UNROLLED_PASSES else 1)
         return 4 * words * schedule.team_rows
 
-    def _row_stages(self, schedule: GpuSchedule) -> float:
-        """The cycles of a block's work on its own rows. L1 has what shared memory leaves."""
-        if not self._by_row:
-            return 0.0
+    def _caches_matrices(self, schedule: GpuSchedule) -> bool:
+        """Whether those of a block's own rows fit in L1, which has what shared memory leaves."""
         room = self._target.shared_bytes - SharedLayout(self._slots, schedule).shared_bytes
         rows = -(-schedule.team_rows // schedule.blocks)
-        is_cached = rows * matrix_bytes(self._by_row.values(), schedule.owners) <= room
+        return rows * matrix_bytes(self._by_row.values(), schedule.owners) <= room
+
+    def _row_stages(self, schedule: GpuSchedule, is_cached: bool) -> float:
+        """The cycles of a block's work on its own rows."""
         return schedule.tiles * sum(x.cycles(schedule, self.gpu, is_cached) for x in self._by_row.values())
 
     def _stepwise(self, rows: int) -> Estimate:
@@ -260,7 +290,7 @@ class StepCostModel:
             return self._exchange(stage, schedule)
         products, residence = 0.0, dict(zip(slots.operands, schedule.residence, strict=True))
         for product in stage.products:
-            is_hidden = schedule.tiles == 1 and slots.is_early(stage, product)
+            is_hidden = schedule.tiles == 1 and product in self._early
             passes, gates = batches(slots, schedule, product)
             each = self._product(slots.operands[product], gates, schedule, residence[product])
             if slots.operands[product] in slots.feeds:
@@ -268,8 +298,8 @@ class StepCostModel:
                     slots.operands[product], passes * each, is_hidden and passes == 1, schedule
                 )
                 continue
-            splitting = splitting_cycles(schedule, slots.operands[product], gpu)
-            splitting *= schedule.is_split and not schedule.has_couriers
+            splits = schedule.is_split and not schedule.has_couriers
+            splitting = splitting_cycles(schedule, slots.operands[product], gpu) if splits else 0.0
             products += (splitting + passes * each) * (1 - gpu.early_fraction * is_hidden)
         exchange = self._exchange(stage, schedule)
         if stage in slots.shares:

@@ -1,5 +1,6 @@
 """Chooses the schedule of a recurrence: the one that a model of the GPU expects to finish first."""
 
+import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -43,11 +44,15 @@ _MMA_LANES = 4
 
 def ranked_schedules(
     kernel: Recurrence, cores: DType | None, rows: int, target: GpuTarget, splits: bool = False
-) -> list[tuple[float, GpuSchedule]]:
-    """Every schedule that fits, with its expected cycles, from the quickest on. With feeds none may."""
+) -> Iterator[tuple[float, GpuSchedule]]:
+    """Every schedule that fits, with its expected cycles, from the quickest on. With feeds none may.
+
+    A shape is laid out and estimated only once nothing promises to be quicker, so the first is found soon.
+    """
     cores = cores if any(stage.products for stage in kernel.stages) else None
     steps = typical(extent(kernel.time), TYPICAL_STEPS)
-    ranked: list[tuple[float, GpuSchedule]] = []
+    # An entry has an estimate, or else a lower bound and what is needed to make one. Its number breaks ties.
+    queue: list[tuple[float, int, GpuSchedule, tuple[StepSlots, StepCostModel, float] | None]] = []
     scatterings = dict.fromkeys([False, any(can_scatter(kernel, stage) for stage in kernel.stages)])
     divisions = dict.fromkeys([False, any(isinstance(x, RowStage) and x.matrices for x in kernel.stages)])
     carriers = dict.fromkeys([False, carrier_of(cores) is not cores])
@@ -70,12 +75,24 @@ def ranked_schedules(
         if divided:
             spare = (x for x in shapes if x.blocks > x.team_rows and x.blocks % x.team_rows == 0)
             shapes = (replace(x, owners=x.blocks // x.team_rows) for x in spare)
-        fitted = [s for shape in shapes if (s := _fitted(shape, slots, costs.registers(shape), target))]
-        if not (scattered or divided or mailed or slots.feeds):
-            fitted.append(GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores))
         packing = packing_cycles(slots, costs.gpu, target.processors) if splits else 0
-        ranked += ((costs.estimate(s, rows).merit(steps) + packing * s.is_split, s) for s in fitted)
-    return sorted(ranked, key=lambda pair: pair[0])
+        for shape in shapes:
+            extra = packing * shape.is_split
+            queue.append(
+                (costs.lower_bound(shape, rows, steps) + extra, len(queue), shape, (slots, costs, extra))
+            )
+        if not (scattered or divided or mailed or slots.feeds):
+            launched = GpuSchedule("launch", blocks=0, workers=0, lanes=0, rows=0, cores=cores)
+            queue.append((costs.estimate(launched, rows).merit(steps), len(queue), launched, None))
+    heapq.heapify(queue)
+    while queue:
+        cycles, number, shape, pending = heapq.heappop(queue)
+        if pending is None:
+            yield cycles, shape
+            continue
+        slots, costs, extra = pending
+        if fitted := _fitted(shape, slots, costs.registers(shape), target):
+            heapq.heappush(queue, (costs.estimate(fitted, rows).merit(steps) + extra, number, fitted, None))
 
 
 def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> Iterator[GpuSchedule]:
@@ -108,8 +125,10 @@ def _shapes(slots: StepSlots, batch: int, target: GpuTarget, is_split: bool) -> 
                 _SPLIT_ROWS if is_split else _ROWS, _TILES if exchange != "block" else (1,)
             ):
                 if rows < 2 * batch and rows <= 2 * lanes and (tiles == 1 or 4 <= rows < batch / (tiles - 1)):
-                    shape = GpuSchedule(exchange, blocks, workers, lanes, rows, tiles, slots.cores, parts)
-                    yield replace(shape, is_quick=not slots.replicas, is_split=is_split)
+                    sizes = (blocks, workers, lanes, rows, tiles)
+                    yield GpuSchedule(
+                        exchange, *sizes, slots.cores, parts, is_quick=not slots.replicas, is_split=is_split
+                    )
 
 
 def _gathering_or_not(shape: GpuSchedule, slots: StepSlots, target: GpuTarget) -> Iterator[GpuSchedule]:

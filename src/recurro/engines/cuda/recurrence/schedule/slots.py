@@ -54,8 +54,7 @@ class Feed(Slot):
     start: Dim
 
 
-@dataclass(frozen=True)
-class Replica:
+class Replica(NamedTuple):
     """A block's copy of a slot in its shared memory. What it holds depends on its kind.
 
     whole: the slot. section: what one section wrote, as [piece][block][unit]. totals: each warp's total of
