@@ -217,8 +217,10 @@ class CudaExecutable:
             with self._device.current():
                 return self._device.load(source, name, geometries[name], cubins.get(name))
 
+        # A recurrence takes NVRTC as long as many other kernels do, so it must not start last.
+        names = sorted(geometries, key=lambda name: -len(self._launches.sources[name]))
         with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return dict(zip(geometries, threads.map(load, geometries), strict=True))
+            return dict(zip(names, threads.map(load, names), strict=True))
 
     def _function(self, launch: Launch, is_aligned: bool) -> Function:
         name, known = launch.function, self._functions if is_aligned else self._for_misaligned
