@@ -177,6 +177,43 @@ def test_asking_for_the_gradient_of_one_step_is_an_error(ask):
 
 
 @slow
+def test_so_is_a_hook_on_the_last_state_if_the_loss_also_reaches_it_through_the_stack():
+    y, h = compiled(Net())(frames())
+    h.retain_grad()
+    h.sum().backward(retain_graph=True)
+    assert torch.equal(h.grad, torch.ones_like(h))
+    with pytest.raises(UnsupportedError, match="gradient of one step"):
+        y.sum().backward()
+
+
+@slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo breaks its graph at such a hook")
+@pytest.mark.parametrize("hooked", [slice(None), slice(3, 4), slice(7, 8)])
+def test_a_hook_within_the_graph_sees_the_whole_gradient(hooked):
+    def loop(x):
+        states = list(itertools.accumulate(x, lambda h, x_t: (h * 2 + x_t).sin().tanh().exp()))
+        for h in states[hooked]:
+            h.register_hook(lambda g: g.clamp(-0.1, 0.1))
+        return torch.stack(states)
+
+    check(loop, frames())
+
+
+@slow
+def test_powers_of_a_number_that_keeps_changing_stay_in_the_scan():
+    def loop(x, gamma):
+        h = x[0]
+        for t, x_t in enumerate(x):
+            h = gamma**t * (h + x_t).tanh()
+        return h
+
+    fast = compiled(loop)
+    assert [check(loop, frames(), gamma, fast=fast) for gamma in (0.9, 0.8, 0.7)] == [([8], [])] * 2 + [
+        ([], [])
+    ]
+
+
+@slow
 def test_a_loop_that_fails_to_compile_runs_step_by_step(monkeypatch):
     def refuse(*_):
         raise UnsupportedError("it has no gradient")

@@ -304,6 +304,23 @@ def a_state_that_passes_back_no_gradient(net, x, h):
     return h, g
 
 
+@loop(T - 1)
+def a_first_result_that_is_dropped(net, x, h):
+    ys = []
+    for t in range(T):
+        h = net.step(x[t], h)
+        ys.append(net.head(h) / t)
+    return torch.stack(ys[1:])
+
+
+@loop(T)
+def only_the_last_result(net, x, h):
+    for t in range(T):
+        h = net.step(x[t], h)
+        y = net.head(h) / t
+    return y
+
+
 class Spike(torch.autograd.Function):
     @staticmethod
     def forward(ctx, v, slope):

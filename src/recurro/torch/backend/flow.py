@@ -58,6 +58,11 @@ class Call:
         return self.target if isinstance(self.target, str) else getattr(self.target, "__name__", "")
 
     @property
+    def hooks(self) -> bool:
+        """Whether it asks for the gradient of its first operand."""
+        return "register_hook" in self.name or self.name == "retain_grad"
+
+    @property
     def line(self) -> Line:
         """The innermost one that is the user's."""
         return next(reversed(self.lines), Line("", 0))
@@ -123,6 +128,8 @@ class CallFlow:
             example = self.examples[value]
             if isinstance(example, torch.Tensor):
                 found = shape_of(example), example.dtype, example.device
+            elif isinstance(example, torch.SymFloat):
+                found = float
             else:
                 found = value if isinstance(example, torch.SymInt | torch.SymBool) else type(example)
             self._types[value] = found

@@ -13,6 +13,7 @@ from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
 from recurro.torch.backend.flow import CallFlow, Opaque, call_of, is_ordinary
 from recurro.torch.backend.layouts import place_of
+from recurro.torch.backend.pruning import prune
 from recurro.torch.backend.writes import MAKES_LEAF, InPlaceWrites
 
 #: A loop has at least so many steps. One without weights pays only in place of at least so many calls.
@@ -34,12 +35,15 @@ class Rolling:
             if label not in self._obstacles:
                 self._obstacles[label] = self._obstacle(node)
         self._positions = {node: n for n, node in enumerate(flow.nodes)}
+        #: All the gradient of what these make must pass through torch.
+        self._hooked = {x.operands[0].producer for x in flow.nodes if call_of(x).hooks}
 
     def order(self) -> list[Node | Repeat]:
         """The flow's nodes, with repeats in place of some."""
         while True:
             order = [item for nodes in self._stretches() for item in self._rolled(nodes)]
-            if not any([self._refuses_a_write(x) for x in order if isinstance(x, Repeat)]):  # noqa: C419
+            is_pruned = prune(self._flow, self._writes, order)
+            if not is_pruned and not any([self._refuses_a_write(x) for x in order if isinstance(x, Repeat)]):  # noqa: C419
                 return order
 
     def exclude(self, nodes: Sequence[Node], reason: str) -> None:
@@ -49,6 +53,8 @@ class Rolling:
     def left(self, order: Sequence[Node | Repeat]) -> tuple[Line, str] | None:
         """A line that torch still runs in each step of some loop, and the reason."""
         nodes = [x for x in order if isinstance(x, Node) and call_of(x).kind.startswith("call")]
+        if len(hooked := [x for x in nodes if x in self._hooked]) >= _LEAST_STEPS:
+            return call_of(hooked[0]).line, "a hook or retain_grad asks for the gradient of each step"
         counts = Counter(map(self._labels.get, nodes))
         for node in nodes:
             label = self._labels.get(node)
@@ -78,8 +84,8 @@ class Rolling:
         if len(nodes) < _LEAST_STEPS:
             yield from nodes
             return
-        made = {x for node in nodes for x in node.outputs}
-        later = [x for node in self._flow.nodes[self._positions[nodes[-1]] + 1 :] for x in node.operands]
+        made, end = {x for node in nodes for x in node.outputs}, self._positions[nodes[-1]]
+        later = [x for node in self._flow.nodes if self._positions[node] > end for x in node.operands]
         written = [x.versions[-1] for x in self._writes.simple if x.is_given]
         inputs = dict.fromkeys(x for node in nodes for x in node.operands if x not in made)
         graph = IRGraph(tuple(inputs), tuple(nodes), (*later, *written))
@@ -90,12 +96,12 @@ class Rolling:
                 yield from sorted((x for step in item.steps for x in step), key=self._positions.__getitem__)
 
     def _pays(self, repeat: Repeat) -> bool:
-        has_weights = any(isinstance(self._flow.examples[x], torch.nn.Parameter) for x in repeat.shared)
+        has_weights = any(map(self._is_weight, repeat.shared))
         return has_weights or len(repeat.steps) * len(repeat.body.nodes) >= _LEAST_CALLS
 
     def _label_in_loops(self, node: Node) -> Hashable | None:
         label = self._labels.get(node)
-        return None if self._obstacles.get(label) else label
+        return None if self._obstacles.get(label) or node in self._hooked else label
 
     def _computes(self, node: Node) -> bool:
         return call_of(node).kind.startswith("call") and any(map(self._flow.is_tensor, node.outputs))
@@ -110,14 +116,14 @@ class Rolling:
     def _label(self, node: Node) -> Hashable:
         call, flow = call_of(node), self._flow
         # A step has the same weights as the one before it. What has others is another layer.
-        operands = [x if self._is_fixed(x) else flow.type_of(x) for x in node.operands]
+        operands = [x if self._is_weight(x) else flow.type_of(x) for x in node.operands]
         memories = map(self._writes.memories.get, (*node.operands, *node.outputs))
         is_redefined = any(x and x.is_redefined for x in memories)
         form = call.target, repr((call.args, call.kwargs)), call.mode, call.stack, is_redefined
         return *form, *operands, *map(flow.type_of, node.outputs)
 
-    def _is_fixed(self, value: Value) -> bool:
-        return isinstance(self._flow.examples[value], torch.nn.Parameter | torch.SymFloat)
+    def _is_weight(self, value: Value) -> bool:
+        return isinstance(self._flow.examples[value], torch.nn.Parameter)
 
     def _obstacle(self, node: Node) -> str | None:
         call, values = call_of(node), (*node.operands, *node.outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Site:
         self._shapes: list[Sequence[int]] = []
         self.loop.bindings = [
             *(self._whole(Role.CARRY, x[0], single) for x in repeat.carries),
-            *(self._sequence(x, joined) for x in repeat.sequences),
+            *(self._sequence(x, single, joined) for x in repeat.sequences),
             *(self._whole(Role.SHARED, x, single) for x in repeat.shared),
         ]
         if not any(STEPS in x.names for x in self.loop.inputs):
@@ -92,10 +92,16 @@ class Site:
                 self._outputs[result] = printer.call(entries_of, stack)
             return printer.like(printer.call(operator.getitem, self._outputs[result], step), example)
 
-    def watch(self, returned: Sequence[Value], single: Callable[[Value], Any]) -> None:
-        """`returned` are the graph's outputs, on which the caller may put hooks."""
-        passed_on = {x for carry in self.repeat.carries for x in carry[1:-1] if self._flow.is_tensor(x)}
-        if states := [single(x) for x in returned if x in passed_on and self._flow.examples[x].requires_grad]:
+    def watch(
+        self, returned: Sequence[Value], single: Callable[[Value], Any], stacked: Container[Value]
+    ) -> None:
+        """`returned` are the graph's outputs, on which the caller may put hooks. `stacked` reach the graph
+        in a stack too."""
+        repeat, examples, given = self.repeat, self._flow.examples, set(returned)
+        inner = {x for step in repeat.steps for node in step for x in node.operands}
+        own = [x for x in repeat.outputs if x in given and examples[x].requires_grad]
+        last = {x[-1] for x in repeat.results}
+        if states := [(single(x), x in last) for x in own if x in inner or x in stacked]:
             self._printer.call(refuse_hooks, self._call, states, str(self.loop.line))
 
     def _output(self, output: Output, examples: Sequence[torch.Tensor]) -> fx.Node:
@@ -118,10 +124,13 @@ class Site:
             return BodyInput(role, self._input(value, node, [], torch.float64), number=float)
         return BodyInput(Role.CONSTANT, None if example is Token else example)
 
-    def _sequence(self, values: Sequence[Value], joined: Joiner) -> BodyInput:
+    def _sequence(self, values: Sequence[Value], single: Callable[[Value], Any], joined: Joiner) -> BodyInput:
         examples = [self._flow.examples[x] for x in values]
         if examples[0] is Token:
             return BodyInput(Role.CONSTANT, None)
+        if any(isinstance(x, torch.SymFloat) for x in examples):
+            node = self._printer.call(numbers_on, list(map(single, values)), self._device)
+            return BodyInput(Role.SEQUENCE, self._input(node, node, [STEPS], torch.float64), number=float)
         if not isinstance(examples[0], torch.Tensor):
             return BodyInput(Role.SEQUENCE, self._numbers(examples), number=type(examples[0]))
         node, layout = joined(values)
@@ -190,6 +199,10 @@ def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def number_on(number: float, device: torch.device) -> torch.Tensor:
     return torch.full((), number, dtype=torch.float64, device=device)
+
+
+def numbers_on(numbers: Sequence[float], device: torch.device) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=torch.float64, device=device)
 
 
 def entries_of(stack: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -59,6 +59,8 @@ class FlowWriter:
             for x in item.inputs
             if x in writes.memories
         }
+        #: The results that have come from their loop in a stack.
+        self._stacked: set[Value] = set()
         #: The memory whose writes have gone to copies.
         self._copied: set[Memory] = set()
         #: Assignments to one tensor that wait to be done together, each to the result of the one before.
@@ -90,7 +92,7 @@ class FlowWriter:
         if call.kind == "output":
             self._write_back()
             for site in self.sites:
-                site.watch(node.operands, self._single)
+                site.watch(node.operands, self._single, self._stacked)
         memory = target and self._writes.memories[target]
         is_needed = bool(target and memory and self._last_reads[memory, self._writes.ages[target]] > position)
         if target and call.target is set_item and not is_needed and self._can_wait(node):
@@ -202,6 +204,7 @@ class FlowWriter:
                     printer.call(torch.stack if layout.width is None else torch.cat, parts, layout.axis)
                 )
                 continue
+            self._stacked.update(values)
             piece, is_own = first.site.stack(first.result, layout._replace(is_reversed=is_reversed))
             steps, width = len(first.site.repeat.steps), 1 if layout.width is None else layout.width
             if len(values) < steps:
