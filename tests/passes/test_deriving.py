@@ -37,7 +37,7 @@ def check(draft, outputs):
 
 def derivative_of(problem, forward):
     builder, function = Builder(problem.guards), problem.graph.copied()
-    op = p.Derivative(tuple(problem.wrt), tuple(problem.seeds), forward)
+    op = p.Differential(tuple(problem.wrt), tuple(problem.seeds), forward)
     taken = [function.inputs[n] for n in op.inputs] if forward else [function.outputs[n] for n in op.outputs]
     operands = [builder.input(TensorType(x.dtype, x.shape)) for x in (*function.inputs, *taken)]
     return derive(builder.finish(builder.emit_many(op, operands, [function])), problem.guards)

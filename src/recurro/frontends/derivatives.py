@@ -9,7 +9,7 @@ _WORDS = ("vjp", "jvp")
 
 
 class Derivation(NamedTuple):
-    """The attributes of a `Derivative`."""
+    """The attributes of a `Differential`."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]

@@ -30,7 +30,7 @@ def _region_inputs(op: p.Primitive, region: IRGraph, operands: Sequence[TensorTy
         return op.body_inputs(operands)
     if isinstance(op, p.CustomGradient):
         return [*operands[: op.results], *operands]
-    if isinstance(op, p.Derivative):
+    if isinstance(op, p.Differential):
         return operands[: len(region.inputs)]
     if isinstance(op, p.Chunks):
         carries, sequences, tables, invariants = op.split(operands)

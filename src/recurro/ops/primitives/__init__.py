@@ -3,7 +3,7 @@
 from recurro.ops.primitives.chunked import ChunkScan, Inverse
 from recurro.ops.primitives.contractions import Conv, ConvGradient, Matmul
 from recurro.ops.primitives.control import Chunks, If, Scan, Sized, While
-from recurro.ops.primitives.gradients import CustomGradient, Derivative
+from recurro.ops.primitives.gradients import CustomGradient, Differential
 from recurro.ops.primitives.indexing import Gather, Scatter, Sort
 from recurro.ops.primitives.pointwise import Bounded, Cast, Pointwise
 from recurro.ops.primitives.random import Philox
@@ -25,7 +25,7 @@ __all__ = [
     "Conv",
     "ConvGradient",
     "CustomGradient",
-    "Derivative",
+    "Differential",
     "Dims",
     "Gather",
     "If",

@@ -43,7 +43,7 @@ class CustomGradient(Primitive, name="custom_gradient"):
 
 
 @dataclass(frozen=True)
-class Derivative(Primitive, name="derivative"):
+class Differential(Primitive, name="derivative"):
     """The product of its region's Jacobian with some vectors. The pass `derive` replaces it.
 
     Operands are the region's inputs, then the vectors. The Jacobian is that of the region's `outputs` for its

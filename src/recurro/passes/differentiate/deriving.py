@@ -1,4 +1,4 @@
-"""Replaces each `Derivative` by primitives, which can be differentiated in their turn.
+"""Replaces each `Differential` by primitives, which can be differentiated in their turn.
 
 Gradients are the forward and the backward pass in one graph. That graph is linear in its seeds, so tangents
 are its gradients for those seeds.
@@ -29,7 +29,7 @@ _RULE = partial(scan_rule, recompute=False, for_gpu=False, again=True)
 
 def has_derivatives(graph: IRGraph) -> bool:
     """They stand only in the outermost graph, and in each other's regions."""
-    return any(node.op == p.Derivative.name for node in graph.nodes)
+    return any(node.op == p.Differential.name for node in graph.nodes)
 
 
 def derive(graph: IRGraph, guards: Guards) -> IRGraph:
@@ -40,7 +40,7 @@ def derive(graph: IRGraph, guards: Guards) -> IRGraph:
 
 class _Deriving(Batcher):
     def _node(self, node: Node, operands: Sequence[Members]) -> list[Members]:
-        if not isinstance(op := p.primitive_of(node), p.Derivative):
+        if not isinstance(op := p.primitive_of(node), p.Differential):
             return super()._node(node, operands)
         (region,), tensors = node.regions, [x.tensor for x in operands]
         # A seed of zeros for the other outputs could meet an infinite derivative.

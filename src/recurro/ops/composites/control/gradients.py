@@ -56,7 +56,7 @@ def derivative(
     with builder.region(hoists=False):
         own = [builder.input(x.type) for x in operands[: function.arity]]
         region = builder.finish(tensors(function(*own)))
-    return builder.emit_many(p.Derivative(inputs, outputs, forward), operands, [region])
+    return builder.emit_many(p.Differential(inputs, outputs, forward), operands, [region])
 
 
 def _as_gradient_of(gradient: Tensor, x: Tensor) -> Tensor:
