@@ -142,6 +142,30 @@ def test_an_op_beside_the_cycle_is_all_that_stays_with_torch():
     assert log.scans == [8] and len(log.warnings) == 1
 
 
+@pytest.mark.parametrize(("size", "scans"), [pytest.param(200, [4], marks=slow), (300, [])])
+def test_a_long_sort_stays_with_torch(size, scans):
+    def loop(h):
+        for _ in range(4):
+            h = (h * 3).sin().sort()[0].flip(0)
+        return h
+
+    with torch.no_grad():
+        log = check(loop, torch.linspace(0, 1, size))
+    assert log.scans == scans and all("sort is faster" in x for x in log.warnings) and len(log.warnings) != len(scans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("edges", "scans"), [(100, [4]), (1000, [])])
+def test_so_do_many_scattered_indices_on_a_gpu(edges, scans):
+    def loop(h, start, end):
+        for _ in range(4):
+            h = h.index_add(0, end, h[start] * 0.01).tanh()
+        return h
+
+    start, end = torch.randint(50, (2, edges), device="cuda")
+    assert check(loop, torch.randn(50, H, device="cuda", requires_grad=True), start, end).scans == scans
+
+
 @slow
 def test_a_state_that_grows_is_reported():
     def attend(x):

@@ -11,6 +11,7 @@ from recurro.frontends.torch.lines import Line
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
+from recurro.torch.backend.costs import slowness
 from recurro.torch.backend.flow import CallFlow, Opaque, call_of, is_ordinary
 from recurro.torch.backend.layouts import place_of
 from recurro.torch.backend.pruning import prune
@@ -29,11 +30,9 @@ class Rolling:
     def __init__(self, flow: CallFlow, writes: InPlaceWrites) -> None:
         self._flow, self._writes = flow, writes
         self._labels = {node: self._label(node) for node in flow.nodes if self._computes(node)}
+        last = {label: node for node, label in self._labels.items()}
         #: Why nodes with these labels stay out of loops.
-        self._obstacles: dict[Hashable, str | None] = {}
-        for node, label in self._labels.items():
-            if label not in self._obstacles:
-                self._obstacles[label] = self._obstacle(node)
+        self._obstacles = {label: self._obstacle(node) for label, node in last.items()}
         self._positions = {node: n for n, node in enumerate(flow.nodes)}
         #: All the gradient of what these make must pass through torch.
         self._hooked = {x.operands[0].producer for x in flow.nodes if call_of(x).hooks}
@@ -145,7 +144,7 @@ class Rolling:
         if len(devices) > 1 or any(x.type != "cuda" for x in devices):
             names = " and ".join(sorted(map(str, devices)))
             return f"{call.name} runs on {names}, and not on the CPU or one GPU"
-        return None
+        return slowness(self._flow, node)
 
     def _refuses_a_write(self, repeat: Repeat) -> bool:
         """A loop's values share no memory, so writes that count on that must stay within one step."""
