@@ -151,7 +151,11 @@ def test_a_long_sort_stays_with_torch(size, scans):
 
     with torch.no_grad():
         log = check(loop, torch.linspace(0, 1, size))
-    assert log.scans == scans and all("sort is faster" in x for x in log.warnings) and len(log.warnings) != len(scans)
+    assert (
+        log.scans == scans
+        and all("sort is faster" in x for x in log.warnings)
+        and len(log.warnings) != len(scans)
+    )
 
 
 @pytest.mark.gpu

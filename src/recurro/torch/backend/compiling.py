@@ -8,16 +8,16 @@ from torch import fx
 
 from recurro.errors import InputError
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.body import Refusal
+from recurro.torch.backend.choosing.rolling import Rolling
+from recurro.torch.backend.choosing.sinking import sink
 from recurro.torch.backend.dynamo import let_loops_through
-from recurro.torch.backend.functions import applies_function
-from recurro.torch.backend.reading import read_flow
+from recurro.torch.backend.looping.body import Refusal
+from recurro.torch.backend.reading.functions import applies_function
+from recurro.torch.backend.reading.reader import read_flow
+from recurro.torch.backend.reading.writes import InPlaceWrites
 from recurro.torch.backend.reports import report_left, report_taken
-from recurro.torch.backend.rolling import Rolling
-from recurro.torch.backend.sinking import sink
-from recurro.torch.backend.sites import Site
-from recurro.torch.backend.writes import InPlaceWrites
-from recurro.torch.backend.writing import FlowWriter
+from recurro.torch.backend.writing.sites import Site
+from recurro.torch.backend.writing.writer import FlowWriter
 
 #: So many kinds of op may be refused one at a time. After that, one refusal leaves its whole loop to torch.
 _PATIENCE = 6

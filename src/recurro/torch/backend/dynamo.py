@@ -21,7 +21,7 @@ from torch._higher_order_ops.associative_scan import associative_scan
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from recurro.frontends.torch.lines import Line
-from recurro.torch.backend.layer_steps import forward_for_one_step, is_plain_step
+from recurro.torch.backend.reading.layer_steps import forward_for_one_step, is_plain_step
 from recurro.torch.backend.reports import report_left
 
 _LAYERS = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)

@@ -12,9 +12,9 @@ from recurro.errors import InputError
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.scalars import NumberTensor
 from recurro.frontends.torch.scans import CellLoop
-from recurro.torch.backend.body import Refusal, StepBody, reason_of
-from recurro.torch.backend.layouts import Layout
-from recurro.torch.backend.recording import STEPS, Input, RecordedLoop, record
+from recurro.torch.backend.looping.body import Refusal, StepBody, reason_of
+from recurro.torch.backend.looping.recording import STEPS, Input, RecordedLoop, record
+from recurro.torch.backend.reading.layouts import Layout
 from recurro.torch.backend.reports import report_left
 from recurro.torch.cells.scanning import looped
 from recurro.torch.running.eager import run

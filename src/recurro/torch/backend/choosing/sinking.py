@@ -13,9 +13,17 @@ import torch
 
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Node, Value
-from recurro.torch.backend.flow import Call, CallFlow, OperandAt, call_of, is_ordinary, node_for, shape_of
-from recurro.torch.backend.layouts import ALL, place_of
-from recurro.torch.backend.writes import InPlaceWrites
+from recurro.torch.backend.reading.flow import (
+    Call,
+    CallFlow,
+    OperandAt,
+    call_of,
+    is_ordinary,
+    node_for,
+    shape_of,
+)
+from recurro.torch.backend.reading.layouts import ALL, place_of
+from recurro.torch.backend.reading.writes import InPlaceWrites
 
 _NAMES = "add sub mul div truediv neg exp expm1 sigmoid tanh float"
 _POINTWISE = {

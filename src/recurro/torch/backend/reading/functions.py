@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recurro.torch.backend.numbers import performed
+from recurro.torch.backend.reading.numbers import performed
 
 
 def applies_function(node: fx.Node) -> bool:

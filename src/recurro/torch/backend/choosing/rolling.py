@@ -11,11 +11,11 @@ from recurro.frontends.torch.lines import Line
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
 from recurro.passes.reroll.search import find_repeats
-from recurro.torch.backend.costs import slowness
-from recurro.torch.backend.flow import CallFlow, Opaque, call_of, is_ordinary
-from recurro.torch.backend.layouts import place_of
-from recurro.torch.backend.pruning import prune
-from recurro.torch.backend.writes import MAKES_LEAF, InPlaceWrites
+from recurro.torch.backend.choosing.costs import slowness
+from recurro.torch.backend.choosing.pruning import prune
+from recurro.torch.backend.reading.flow import CallFlow, Opaque, call_of, is_ordinary
+from recurro.torch.backend.reading.layouts import place_of
+from recurro.torch.backend.reading.writes import MAKES_LEAF, InPlaceWrites
 
 #: A loop has at least so many steps. One without weights pays only in place of at least so many calls.
 _LEAST_STEPS, _LEAST_CALLS = 3, 16

@@ -18,9 +18,9 @@ import torch
 from torch.nn import functional
 
 from recurro.ir.graph import Node, Value
-from recurro.torch.backend.flow import Call, CallFlow, OperandAt, Token, call_of, node_for, shape_of
-from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.layouts import Indexing, place_of
+from recurro.torch.backend.reading.flow import Call, CallFlow, OperandAt, Token, call_of, node_for, shape_of
+from recurro.torch.backend.reading.functions import GraphFunction
+from recurro.torch.backend.reading.layouts import Indexing, place_of
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul"
 _OPERATORS = frozenset(getattr(operator, name) for name in _IN_PLACE.split())

@@ -13,10 +13,10 @@ from recurro.frontends.torch.recorder import active
 from recurro.frontends.torch.script import autocast_of, autocast_to
 from recurro.ir.graph import IRGraph, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import Call, CallFlow, call_of
-from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.numbers import performed
-from recurro.torch.backend.writes import InPlaceWrites
+from recurro.torch.backend.reading.flow import Call, CallFlow, call_of
+from recurro.torch.backend.reading.functions import GraphFunction
+from recurro.torch.backend.reading.numbers import performed
+from recurro.torch.backend.reading.writes import InPlaceWrites
 
 
 class Refusal(Exception):

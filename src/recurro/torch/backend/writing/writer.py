@@ -16,12 +16,12 @@ from torch import fx
 
 from recurro.ir.graph import Node, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import CallFlow, OperandAt, Token, call_of, shape_of
-from recurro.torch.backend.functions import GraphFunction
-from recurro.torch.backend.layouts import Indexing, Layout, joined, place_of, takes_all
-from recurro.torch.backend.printing import Printer
-from recurro.torch.backend.sites import Site
-from recurro.torch.backend.writes import InPlaceWrites, Memory, set_item
+from recurro.torch.backend.reading.flow import CallFlow, OperandAt, Token, call_of, shape_of
+from recurro.torch.backend.reading.functions import GraphFunction
+from recurro.torch.backend.reading.layouts import Indexing, Layout, joined, place_of, takes_all
+from recurro.torch.backend.reading.writes import InPlaceWrites, Memory, set_item
+from recurro.torch.backend.writing.printing import Printer
+from recurro.torch.backend.writing.sites import Site
 
 _FACTORIES = (torch.zeros, torch.ones, torch.empty, torch.full)
 _JOINING = {torch.stack: False, torch.cat: True, torch.concat: True, torch.concatenate: True}

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from recurro.frontends.layers import LayerConfig
 from recurro.frontends.torch.recorder import active
 from recurro.frontends.torch.script import autocast_of
-from recurro.torch.backend.flow import is_ordinary, shape_of
+from recurro.torch.backend.reading.flow import is_ordinary, shape_of
 from recurro.torch.running.eager import run
 from recurro.torch.running.ops import FORWARD
 from recurro.torch.running.sources import KeyedLayer, keyed_layer

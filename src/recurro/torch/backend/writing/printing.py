@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recurro.torch.backend.flow import Mode, axis_order
+from recurro.torch.backend.reading.flow import Mode, axis_order
 
 
 class Printer:

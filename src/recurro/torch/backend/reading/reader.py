@@ -8,11 +8,19 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 from recurro.ir.graph import Value
-from recurro.torch.backend.first_steps import fill_of, starts_of_sums
-from recurro.torch.backend.flow import Call, CallFlow, Mode, Opaque, OperandAt, expression_of, node_for
-from recurro.torch.backend.functions import GraphFunction, applies_function
-from recurro.torch.backend.layer_steps import layer_step, step_outputs
-from recurro.torch.backend.numbers import may_change
+from recurro.torch.backend.reading.first_steps import fill_of, starts_of_sums
+from recurro.torch.backend.reading.flow import (
+    Call,
+    CallFlow,
+    Mode,
+    Opaque,
+    OperandAt,
+    expression_of,
+    node_for,
+)
+from recurro.torch.backend.reading.functions import GraphFunction, applies_function
+from recurro.torch.backend.reading.layer_steps import layer_step, step_outputs
+from recurro.torch.backend.reading.numbers import may_change
 
 SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 

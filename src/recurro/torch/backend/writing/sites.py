@@ -14,14 +14,14 @@ from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.body import StepBody
-from recurro.torch.backend.flow import CallFlow, Token, call_of, expression_of
-from recurro.torch.backend.hooks import refuse_hooks
-from recurro.torch.backend.layouts import Layout
-from recurro.torch.backend.loop import BodyInput, Output, Role, RolledLoop
-from recurro.torch.backend.printing import Printer
-from recurro.torch.backend.recording import STEPS, Input
-from recurro.torch.backend.writes import InPlaceWrites
+from recurro.torch.backend.looping.body import StepBody
+from recurro.torch.backend.looping.hooks import refuse_hooks
+from recurro.torch.backend.looping.loop import BodyInput, Output, Role, RolledLoop
+from recurro.torch.backend.looping.recording import STEPS, Input
+from recurro.torch.backend.reading.flow import CallFlow, Token, call_of, expression_of
+from recurro.torch.backend.reading.layouts import Layout
+from recurro.torch.backend.reading.writes import InPlaceWrites
+from recurro.torch.backend.writing.printing import Printer
 
 #: Gives the values of all steps as one tensor, and how they lie in it.
 Joiner = Callable[[Sequence[Value]], tuple[fx.Node, Layout]]

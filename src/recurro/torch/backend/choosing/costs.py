@@ -7,7 +7,7 @@ import torch
 
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Node
-from recurro.torch.backend.flow import CallFlow, call_of
+from recurro.torch.backend.reading.flow import CallFlow, call_of
 
 #: On a GPU a scatter takes its indices in order, at a quarter of a microsecond each.
 _MOST_INDICES = 512
@@ -28,7 +28,9 @@ def slowness(flow: CallFlow, node: Node) -> str | None:
     if tensors[0].is_cuda:
         is_scatter = call.name.startswith(_SCATTERS)
         is_scatter |= call.name in _GATHERS and any(x.requires_grad for x in tensors)
-        is_slow = is_scatter and _indices(call.name, tensors, _argument(args, kwargs, 1, "dim", 0)) > _MOST_INDICES
+        is_slow = (
+            is_scatter and _indices(call.name, tensors, _argument(args, kwargs, 1, "dim", 0)) > _MOST_INDICES
+        )
     elif call.name in ("sort", "argsort"):
         axis = _argument(args, kwargs, 1, "dim", -1)
         is_slow = tensors[0].ndim > 0 and hint_of(tensors[0].shape[axis]) > _LONGEST_SORT

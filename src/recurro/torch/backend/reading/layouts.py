@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from recurro.ir.graph import Value
-from recurro.torch.backend.flow import CallFlow, OperandAt, call_of, shape_of
+from recurro.torch.backend.reading.flow import CallFlow, OperandAt, call_of, shape_of
 
 ALL = slice(None)
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from recurro.ir.graph import IRGraph, Node, Value
 from recurro.passes.reroll.repeat import Repeat
-from recurro.torch.backend.flow import CallFlow, call_of
-from recurro.torch.backend.writes import InPlaceWrites
+from recurro.torch.backend.reading.flow import CallFlow, call_of
+from recurro.torch.backend.reading.writes import InPlaceWrites
 
 
 def prune(flow: CallFlow, writes: InPlaceWrites, order: Sequence[Node | Repeat]) -> bool:

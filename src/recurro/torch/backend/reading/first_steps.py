@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recurro.torch.backend.flow import axis_order, is_ordinary
+from recurro.torch.backend.reading.flow import axis_order, is_ordinary
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 _LIKE = {getattr(torch, f"{name}_like"): fill for name, fill in _FILLS.items()}

@@ -14,7 +14,7 @@ from recurro.frontends.torch.layers import recorder_for
 from recurro.frontends.torch.scans import CellLoop, record_loop
 from recurro.frontends.torch.sketch import Size, digest, is_fixed
 from recurro.frontends.torch.sources import pinned_symbols, recorded_source
-from recurro.torch.backend.body import Refusal, reason_of
+from recurro.torch.backend.looping.body import Refusal, reason_of
 from recurro.torch.running.boundary import Boundary, keyed_source
 from recurro.torch.running.programs import OWN_OUTPUTS, LayerProgram, program_for
 from recurro.torch.running.sources import RELEASE

@@ -1,0 +1,1 @@
+"""Chooses the calls of a flow that become loops."""

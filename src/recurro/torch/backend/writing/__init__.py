@@ -1,0 +1,1 @@
+"""Writes the graph in which a call stands for each loop."""
