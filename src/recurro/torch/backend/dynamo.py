@@ -55,7 +55,7 @@ def let_loops_through(backend: Callable[..., Any]) -> None:
         (DDPOptimizer, "compile_fn", _compile_whole),
         (decompositions, "one_layer_lstm", _lstm_layer),
     ):
-        setattr(owner, name, around(getattr(owner, name), own))  # type: ignore[arg-type]
+        setattr(owner, name, around(getattr(owner, name), own))
     base, comparisons = symbolic_convert.InstructionTranslatorBase, symbolic_convert.compare_op_handlers
     base.raise_loop_graph_break = staticmethod(around(base.raise_loop_graph_break, _give_up))
     for sign in ("==", "!="):

@@ -109,7 +109,7 @@ class RolledLoop:
 
         def output(position: int, layout: Layout | None) -> torch.Tensor:
             if position in carried:
-                return last[carried.index(position)]  # type: ignore[no-any-return]
+                return last[carried.index(position)]
             stack: torch.Tensor = stacks[yielded.index(position)]
             return stack[-1] if layout is None else layout.arranged(stack)
 

@@ -123,7 +123,7 @@ class CallFlow:
 
     def type_of(self, value: Value) -> Hashable:
         """Equal for values that can stand for each other in a loop."""
-        found: Hashable
+        found: Any
         if (found := self._types.get(value)) is None:
             example = self.examples[value]
             if isinstance(example, torch.Tensor):
@@ -133,7 +133,7 @@ class CallFlow:
             else:
                 found = value if isinstance(example, torch.SymInt | torch.SymBool) else type(example)
             self._types[value] = found
-        return found
+        return self._types[value]
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -53,8 +53,8 @@ class _Reader:
             self._mode = self._mode._replace(autocasts=self._mode.autocasts[:-1])
         elif node.op == "get_attr" and node.users and all(map(applies_function, node.users)):
             self._found[node] = getattr(self._module, str(target))
-        elif target is operator.getitem and type(whole := self._found.get(node.args[0])) is tuple:  # type: ignore[arg-type]
-            self._found[node] = whole[node.args[1]] if node.users else None  # type: ignore[index]
+        elif target is operator.getitem and type(whole := self._found.get(node.args[0])) is tuple:
+            self._found[node] = whole[node.args[1]] if node.users else None
         elif node.op != "placeholder" and (known := self._known(example)) is not None:
             self._found[node] = known
         else:
@@ -73,7 +73,7 @@ class _Reader:
     def _add(self, node: fx.Node, example: Any) -> None:
         target, args, kwargs = node.target, node.args, node.kwargs
         if applies_function(node):
-            function = GraphFunction(self._found[args[0]], self._found[args[1]], **kwargs)  # type: ignore[index]
+            function = GraphFunction(self._found[args[0]], self._found[args[1]], **kwargs)
             target, args, kwargs = self._functions.setdefault(function.text, function), args[2:], {}
         elif count := step_outputs(node):  # The op also gives what it saves, which differs in a first step.
             target, args, example = layer_step, args[:2], example[:count]

@@ -178,9 +178,9 @@ class _Table:
 def line_of(repeat: Repeat) -> Line:
     """The first line of the loop's body, in the innermost function that holds all of it."""
     stacks = [lines for node in repeat.steps[-1] if (lines := call_of(node).lines)]
-    for lines in zip(*stacks, strict=False):
-        if len(set(lines)) > 1:
-            return min(lines, key=lambda x: (x.path != lines[0].path, x.number))
+    for level in map(list[Line], zip(*stacks, strict=False)):
+        if len(set(level)) > 1:
+            return min(level, key=lambda x: (x.path != level[0].path, x.number))
     return min(stacks, key=len)[-1] if stacks else Line("", 0)
 
 
@@ -205,7 +205,7 @@ def numbers_on(numbers: Sequence[float], device: torch.device) -> torch.Tensor:
     return torch.tensor(numbers, dtype=torch.float64, device=device)
 
 
-def entries_of(stack: torch.Tensor) -> Sequence[torch.Tensor]:
+def entries_of(stack: torch.Tensor) -> Any:
     """As `unbind`, but each may be written to, as the tensors of separate steps may."""
     if stack.ndim == 1 or not stack.shape[1]:
         return torch.unbind_copy(stack)
