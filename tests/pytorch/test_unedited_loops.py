@@ -35,10 +35,17 @@ def ops_run(step):
     return [event.name for event in profile.events() if event.name.startswith(("aten::", "recurro::"))]
 
 
-@pytest.mark.parametrize("row", rows("indexed-writes"))
-def test_the_back_end_gives_the_loops_results_and_leaves_no_step_to_torch(row, native_device, caplog):
+# The suite itself checks every row on a GPU, where some take half a minute to compile.
+@pytest.mark.parametrize(
+    ("row", "device"),
+    [
+        *(pytest.param(*row.values, "cpu", marks=row.marks) for row in rows("indexed-writes")),
+        *(pytest.param(row, "cuda", marks=pytest.mark.gpu) for row in ("snntorch-leaky", "norse-lif", "lru")),
+    ],
+)
+def test_the_back_end_gives_the_loops_results_and_leaves_no_step_to_torch(row, device, caplog):
     problem, counts = installed(row), []
-    own, right = LoopStep(problem, TINY, native_device, compiled), LoopStep(problem, TINY, native_device)
+    own, right = LoopStep(problem, TINY, device, compiled), LoopStep(problem, TINY, device)
     with caplog.at_level(logging.WARNING, "recurro"):
         for size in (TINY, TINY._replace(steps=TINY.steps + 8)):
             own.feed(size)
