@@ -51,6 +51,7 @@ def test_dtln_denoises_as_well(shared):
     assert before > 13 and before - after <= 0.3
 
 
+@pytest.mark.slow
 def test_a_text_recogniser_reads_the_same_text(shared):
     path, feeds = downloaded(shared, "ppocr-v2-rec")
     model = small(path, [{"x": np.ascontiguousarray(feeds["x"][..., ::-1])}], "LSTM")

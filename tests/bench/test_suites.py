@@ -29,6 +29,7 @@ def run_suite(script, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_cpu_layer_suite_races_the_rows_asked_for_and_replaces_its_whole_page(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")

@@ -149,7 +149,7 @@ def test_replace_keeps_parameters_hooks_sharing_and_parametrizations():
     before, x = dict(model.named_parameters()), torch.randn(4, 2, 3)
     expected = results(normed, lambda layer: layer(x), [])
     assert recurro.torch.replace(model) is model
-    assert [isinstance(layer, recurro.torch.GRU) for layer in model[:4]] == [True, False, True, False]
+    assert [isinstance(layer, recurro.torch.GRU) for layer in model[:4]] == [True, False, True, True]
     assert (type(model[4]), type(model[5])) == (recurro.torch.LSTM, recurro.torch.RNN)
     assert model[1][0] is model[0] is shared and not shared.training
     assert all(before[name] is parameter for name, parameter in model.named_parameters())

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
 
-from recurro.frontends.torch.scalars import Scalar, call_with_scalars, takes_scalar  # noqa: E402
+from recurro.frontends.torch.scalars import NumberTensor, call_with_scalars, takes_scalar  # noqa: E402
 
 CALLS = {
     "arithmetic": lambda x, n: [x + n, n + x, x - n, n - x, x * n, n * x, x / n, n / x, torch.mul(n, x)],
@@ -42,13 +42,13 @@ class Standing(TorchFunctionMode):
                 return x
             assert takes_scalar(function, place, x, list(kwargs or ()))
             self.count += 1
-            return Scalar(torch.tensor(x, dtype=torch.float64), type(x))
+            return NumberTensor(torch.tensor(x, dtype=torch.float64), type(x))
 
         args, named = (
             [swapped(*x) for x in enumerate(args)],
             {k: swapped(k, x) for k, x in (kwargs or {}).items()},
         )
-        has_scalars = any(isinstance(x, Scalar) for x in (*args, *named.values()))
+        has_scalars = any(isinstance(x, NumberTensor) for x in (*args, *named.values()))
         return call_with_scalars(function, args, named) if has_scalars else function(*args, **named)
 
 
