@@ -28,6 +28,7 @@ from harness.host import host_machine
 from harness.page import Comparison, Machine, Page, markdown_table, span
 from problems.layers import LayerProblem
 from problems.real_models import model_feeds, model_path
+from recurro.passes.reroll import choice
 from recurro.runtime.race import wall_time
 
 WIDTH = 16
@@ -74,6 +75,7 @@ def first_call(model: bytes) -> None:
 
 def compiling(block: list[str], count: int) -> tuple[float, float]:
     """Returns the processor's seconds for compiling, and the MiB by which the peak rose."""
+    choice.LEAST_STEPS = count  # The blocks would else become one scan, which hardly grows.
     first_call(repeated(block, 8))
     model, before, start = repeated(block, count), memory(), time.process_time()
     first_call(model)

@@ -101,10 +101,10 @@ def test_the_model_suite_goes_on_past_a_failure_and_then_fails(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_suite_of_unedited_loops_races_three_ways_and_writes_its_page(native_device, tmp_path):
+def test_the_suite_of_unedited_loops_races_three_ways_and_writes_its_page(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("matplotlib")
-    options = ["--tiny", "--device", native_device, "--processes", "2", "--page", tmp_path]
+    options = ["--tiny", "--processes", "2", "--page", tmp_path]
     status, output, rows = run_suite("unedited_loops.py", "fed-back", "indexed-*", *options)
     assert status == 0, output
     for row in ("fed-back", "indexed-writes"):
