@@ -34,25 +34,6 @@ class _OpenPass(NamedTuple):
 _open: weakref.WeakKeyDictionary[Recorder, list[_OpenPass]] = weakref.WeakKeyDictionary()
 
 
-def record_function(
-    recorder: Recorder,
-    forward: Callable[..., tuple[Sequence[Any], Any]],
-    backward: Callable[[Any, list[torch.Tensor | None]], Sequence[Any]],
-    arguments: Sequence[Any],
-) -> list[Any]:
-    """Records `forward(*arguments) -> (results, saved)`, within `recorder.run`, and gives the results.
-
-    `backward(saved, gradients)` gets a gradient for each result, or None for one that is no float tensor. It
-    gives a gradient or None for each argument.
-    """
-    assert active.recorder is recorder
-    with torch.no_grad():
-        results, saved = forward(*arguments)
-    if not torch.is_grad_enabled() or not any(map(is_differentiable, arguments)):
-        return list(results)
-    return with_backward(results, arguments, lambda *gradients: backward(saved, list(gradients)))
-
-
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 

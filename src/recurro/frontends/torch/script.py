@@ -24,6 +24,7 @@ from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.nests import sequence_of, tensors_in
 from recurro.frontends.torch.recorder import active
 from recurro.frontends.torch.scalars import NumberTensor, call_with_scalars
+from recurro.frontends.torch.sketch import SYMBOLIC
 
 Code: TypeAlias = Any
 #: The shape and the dtype of a tensor.
@@ -40,8 +41,7 @@ PICKED = "picked"
 DRAW = "draw"
 #: It comes with int or float, for an argument that may be any such number.
 FREE = "free"
-_PICKLED, _SYMBOLIC = "pickled", "symbolic"
-_SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_PICKLED, _SYMBOL = "pickled", "symbolic"
 _ATOMS = frozenset([int, bool, str, type(None), type(...), torch.dtype, torch.device])
 
 
@@ -83,8 +83,8 @@ def encoded(value: Any, number: Callable[[torch.Tensor], Code]) -> Code:
         return slice, tuple([encoded(part, number) for part in (value.start, value.stop, value.step)])
     if isinstance(value, dict):
         return dict, tuple([encoded(item, number) for item in value.items()])
-    if kind in _SYMBOLS:
-        return _SYMBOLIC, value
+    if kind in SYMBOLIC:
+        return _SYMBOL, value
     if callable(value) or isinstance(value, enum.Enum) or kind.__module__.startswith("torch"):
         return object, value
     return _PICKLED, pickle.dumps(value)  # An array may have changed by the next call.
@@ -94,7 +94,7 @@ def decoded(code: Code, tensor: Callable[[Code], Any]) -> Any:
     if type(code) is int or code[0] in (HELD, NEW, RESHAPED):
         return tensor(code)
     kind, content = code
-    if kind in _ATOMS or kind in (object, _SYMBOLIC, FREE):
+    if kind in _ATOMS or kind in (object, _SYMBOL, FREE):
         return content
     if kind is float:
         return float.fromhex(content)
@@ -105,11 +105,11 @@ def decoded(code: Code, tensor: Callable[[Code], Any]) -> Any:
 
 
 def _with_sizes(sizes: Mapping[Any, int] | None, part: Any) -> Any:
-    if type(part) in _SYMBOLS:
-        return _SYMBOLS[type(part)](part.node.hint if sizes is None else part.node.expr.xreplace(sizes))
+    if type(part) in SYMBOLIC:
+        return SYMBOLIC[type(part)](part.node.hint if sizes is None else part.node.expr.xreplace(sizes))
     if type(part) is not tuple:
         return part
-    if part and type(part[0]) is str and part[0] == _SYMBOLIC:
+    if part and type(part[0]) is str and part[0] == _SYMBOL:
         return encoded(_with_sizes(sizes, part[1]), id)
     return tuple(_with_sizes(sizes, x) for x in part)
 

@@ -30,6 +30,8 @@ _DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 _DTYPES |= {torch.complex64: DType.F32, torch.complex128: DType.F64}
 #: The ops whose results are zero if their first operands are.
 _KEEPS_ZEROS = ("expand", "reshape", "slice", "transpose", "squeeze", "unsqueeze", "cast", "stop_gradient")
+#: The Python type that each of torch's symbolic numbers stands for.
+SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _SIZE_OPS = {"Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod"} | {
     "PythonMod": "mod",
     "Max": "max",
@@ -251,7 +253,7 @@ class Sketch:
         if not is_fixed(operand):
             return self.sizes([operand]).squeezed(0).to(dtype)
         # A symbolic float or bool ties the trace to the sizes that it was made from.
-        number = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(operand))
+        number = SYMBOLIC.get(type(operand))
         with np.errstate(over="ignore"):
             return self.constant(np.array(number(operand) if number else operand).astype(dtype.numpy))
 

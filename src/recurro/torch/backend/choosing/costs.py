@@ -1,13 +1,12 @@
 """Knows the few ops that torch does so much faster, at some sizes, that a scan with them would lose."""
 
-import math
 from typing import Any
 
 import torch
 
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Node
-from recurro.torch.backend.reading.flow import CallFlow, call_of
+from recurro.torch.backend.reading.flow import CallFlow, call_of, element_count
 
 #: On a GPU a scatter takes its indices in order, at a quarter of a microsecond each.
 _MOST_INDICES = 512
@@ -46,12 +45,8 @@ def _argument(args: Any, kwargs: Any, position: int, name: str, default: int) ->
 def _indices(name: str, tensors: list[torch.Tensor], axis: Any) -> int:
     """How many may fall on one element."""
     if name == "grid_sample":
-        return 2 * _size(tensors[1]) if tensors[0].requires_grad else 0
+        return 2 * element_count(tensors[1]) if tensors[0].requires_grad else 0
     indices = [x for x in tensors if x.dtype in (torch.int32, torch.int64) and x.ndim]
     if name.startswith(("scatter", "gather")):
         return max((hint_of(x.shape[axis]) for x in indices), default=0)
-    return max(map(_size, indices), default=0)
-
-
-def _size(x: torch.Tensor) -> int:
-    return math.prod(map(hint_of, x.shape))
+    return max(map(element_count, indices), default=0)

@@ -23,9 +23,11 @@ def prune(flow: CallFlow, writes: InPlaceWrites, order: Sequence[Node | Repeat])
         for node, column in zip(body.nodes, zip(*repeat.steps, strict=True), strict=True):
             if node not in carrying and not dead.issuperset(column):
                 dropped |= dead.intersection(column)
+    if not dropped:
+        return False
     gone = IRGraph((), tuple(flow.nodes), ()).following(y for x in dropped for y in x.outputs)
     flow.nodes = [x for x in flow.nodes if gone.isdisjoint(x.outputs)]
-    return bool(dropped)
+    return True
 
 
 def _dead(flow: CallFlow, writes: InPlaceWrites) -> set[Node]:

@@ -6,18 +6,17 @@ In a scan that is a pass through memory which the steps can do without.
 
 from __future__ import annotations
 
-import math
 import operator
 
 import torch
 
-from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Node, Value
 from recurro.torch.backend.reading.flow import (
     Call,
     CallFlow,
     OperandAt,
     call_of,
+    element_count,
     is_ordinary,
     node_for,
     shape_of,
@@ -58,7 +57,7 @@ def _blows_up(flow: CallFlow, writes: InPlaceWrites, node: Node | None, depth: i
     tensors = [x for x in (*node.outputs, *node.operands) if flow.is_tensor(x)]
     if not tensors[1:] or any(x in writes.memories or not is_ordinary(flow.examples[x]) for x in tensors):
         return False
-    result, *sizes = (math.prod(map(hint_of, flow.examples[x].shape)) for x in tensors)
+    result, *sizes = (element_count(flow.examples[x]) for x in tensors)
     large = [x for x, size in zip(tensors[1:], sizes, strict=True) if size * _GROWTH > result]
     return all(_blows_up(flow, writes, x.producer, depth - 1) for x in large)
 

@@ -6,8 +6,9 @@ operands allow.
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -72,11 +73,10 @@ class Call:
         frames = [Line(path, int(number)) for path, number in _FRAME.findall(self.stack)]
         return [x for x in frames if origins[x.path] is USER] or frames
 
-    def filled(self, operands: Sequence[Any] | Callable[[int], Any]) -> tuple[Any, Any]:
+    def filled(self, operands: Sequence[Any]) -> tuple[Any, Any]:
         """The arguments and the keywords."""
-        operand = operands if callable(operands) else operands.__getitem__
         args, kwargs = map_aggregate(
-            (self.args, self.kwargs), lambda x: operand(x.position) if type(x) is OperandAt else x
+            (self.args, self.kwargs), lambda x: operands[x.position] if type(x) is OperandAt else x
         )
         return args, kwargs
 
@@ -139,6 +139,11 @@ class CallFlow:
 def shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Ints and expressions, whose comparison makes no guard."""
     return tuple(map(expression_of, tensor.shape))
+
+
+def element_count(tensor: torch.Tensor) -> int:
+    """In the call being compiled. Asking makes no guard."""
+    return math.prod(map(hint_of, tensor.shape))
 
 
 def expression_of(size: Any) -> Any:

@@ -27,7 +27,7 @@ def is_plain_step(layer: Any, x: torch.Tensor, states: list[torch.Tensor]) -> bo
 
 
 def forward_for_one_step(layer: Any, input: torch.Tensor, hx: Any = None) -> Any:
-    """Dynamo traces this ten times as fast as it does torch's `forward` and the ops within that."""
+    """It spares Dynamo the checks in torch's `forward`, and the ops that its function is made of."""
     if hx is None:
         states = [input.new_zeros(shape) for shape in _state_shapes(layer, input)]
     else:

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
+from recurro.frontends.torch.sketch import SYMBOLIC
 from recurro.ir.graph import Value
 from recurro.torch.backend.reading.first_steps import fill_of, starts_of_sums
 from recurro.torch.backend.reading.flow import (
@@ -21,8 +22,6 @@ from recurro.torch.backend.reading.flow import (
 from recurro.torch.backend.reading.functions import GraphFunction, applies_function
 from recurro.torch.backend.reading.layer_steps import layer_step, step_outputs
 from recurro.torch.backend.reading.numbers import may_change
-
-SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def read_flow(module: fx.GraphModule) -> CallFlow:

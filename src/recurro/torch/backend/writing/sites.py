@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from recurro.frontends.torch.functions import is_differentiable
 from recurro.frontends.torch.lines import Line
 from recurro.frontends.torch.sketch import hint_of
 from recurro.ir.graph import Value
@@ -108,7 +109,7 @@ class Site:
         printer = self._printer
         node = printer.call(operator.getitem, self._call, len(self.loop.outputs))
         self.loop.outputs.append(output)
-        may_have_gradient = examples[0].is_floating_point() or examples[0].is_complex()
+        may_have_gradient = is_differentiable(examples[0])
         if self.loop.body.has_gradients and may_have_gradient and not any(x.requires_grad for x in examples):
             node = printer.call(torch.detach, node)
         return node if examples[0].device == self._device else printer.call(moved, node, examples[0].device)
